@@ -1,0 +1,1 @@
+"""The layer protocol, the placement rule, shape checks and initialisers."""

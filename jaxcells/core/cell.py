@@ -1,0 +1,83 @@
+"""The base class of recurrent cells."""
+
+from abc import abstractmethod
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxcells.core.checks import check_array, name_of
+from jaxcells.core.layer import Layer, checked_context, compiled, keywords_of
+from jaxcells.core.placement import cast
+from jaxcells.core.stateful import Stateful
+from jaxcells.core.types import Params, State
+
+
+class Cell(Stateful, Layer):
+    """One step of a recurrence. Subclass it to write your own.
+
+    A subclass declares `input_size` and writes `init`, `init_state` and `step`, all for one
+    sample. The base class checks shapes, promotes dtypes, places the state and maps `step` over
+    the batch axes.
+
+    Keyword-only parameters of `step` are the cell's context. `dt` (default 1), `t` and `key`
+    arrive as the sample's own; any other keyword arrives as the caller gave it.
+    """
+
+    @abstractmethod
+    def step(self, params: Params, state: State, x: Array) -> tuple[Array, State]:
+        """Return the output and the new state of one sample."""
+
+    def __call__(
+        self, params: Params, state: State, x: Array, **context: Any
+    ) -> tuple[Array, State]:
+        """Take one step on `x` of shape `(*batch, input_size)`; return `(y, state)`."""
+        check_array(self, "x", x)
+        return self._call(params, state, x, **checked_context(self, context))
+
+    @compiled
+    def _call(self, params: Params, state: State, x: Array, **context: Any) -> tuple[Array, State]:
+        return self._each_sample(self._checked_step, *self._prepare(params, state, x), context)
+
+    def _checked_step(
+        self, params: Params, state: State, x: Array, **context: Any
+    ) -> tuple[Array, State]:
+        result = self.step(params, state, x, **context)
+        if type(result) is not tuple or len(result) != 2:
+            raise TypeError(
+                f"{name_of(self)}.step: expected it to return (y, state), got {name_of(result)}."
+            )
+        return cast(result[0], x.dtype), self._like_state("step", result[1], state)
+
+    def _keywords(self) -> frozenset[str]:
+        return keywords_of(type(self).step)
+
+    def _jacobian(self, params: Params, state: State, x: Array) -> Any:
+        """∂(new state)/∂(state) of one sample as a `UnitJacobian`; None without a closed form."""
+        return None
+
+
+def hidden_of(state: State) -> Array:
+    """`h`: the bare state or its field of that name; for a chain, that of the last cell."""
+    if isinstance(state, jax.Array):
+        return state
+    if hasattr(state, "h"):
+        return state.h
+    if isinstance(state, dict):
+        return hidden_of(state[_hidden_key(state)])
+    raise TypeError(f"Expected a state that is an array or has a field h, got {name_of(state)}.")
+
+
+def with_hidden(state: State, h: Array) -> State:
+    """The state with its `h` replaced."""
+    if isinstance(state, dict):
+        key = _hidden_key(state)
+        return {**state, key: with_hidden(state[key], h)}
+    return h if isinstance(state, jax.Array) else state._replace(h=h)
+
+
+def _hidden_key(state: dict[str, State]) -> str:
+    layers = [key for key in state if key.startswith("layer_") and jax.tree.leaves(state[key])]
+    if "h" not in state and not layers:
+        raise TypeError(f"Expected a state that has a field h, got the keys {sorted(state)}.")
+    return "h" if "h" in state else max(layers, key=lambda key: int(key.removeprefix("layer_")))

@@ -1,0 +1,119 @@
+"""Checks on options, shapes and values. Each error says what came and what was expected."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcells.core.types import PyTree, Shape
+
+
+def name_of(owner: object) -> str:
+    """What an error calls `owner`: a string as it is, anything else by its class."""
+    return owner if isinstance(owner, str) else type(owner).__name__
+
+
+def check_count(owner: object, **counts: Any) -> None:
+    """Require positive integers."""
+    for name, value in counts.items():
+        message = f"{name_of(owner)}: {name} must be a positive integer, got {value!r}."
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(message)
+        if value < 1:
+            raise ValueError(message)
+
+
+def check_flag(owner: object, **flags: Any) -> None:
+    """Require booleans."""
+    for name, value in flags.items():
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name_of(owner)}: {name} must be True or False, got {value!r}.")
+
+
+def check_callable(owner: object, **functions: Any) -> None:
+    """Require functions."""
+    for name, value in functions.items():
+        if not callable(value):
+            raise TypeError(f"{name_of(owner)}: {name} must be a function, got {value!r}.")
+
+
+def check_number(owner: object, *, zero: bool = False, **numbers: Any) -> None:
+    """Require finite Python numbers above 0, or from 0 on if `zero`."""
+    for name, value in numbers.items():
+        kind = "non-negative" if zero else "positive"
+        message = f"{name_of(owner)}: {name} must be a finite {kind} number, got {value!r}."
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(message)
+        if not math.isfinite(value) or value < 0 or (value == 0 and not zero):
+            raise ValueError(message)
+
+
+def check_choice(owner: object, name: str, value: Any, choices: tuple[str, ...]) -> None:
+    """Require one of a few strings."""
+    if value not in choices:
+        raise ValueError(f"{name_of(owner)}: {name} must be one of {choices}, got {value!r}.")
+
+
+def check_array(owner: object, name: str, value: Any) -> None:
+    """Require a JAX or NumPy array."""
+    if not isinstance(value, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"{name_of(owner)}: {name} must be an array, got {type(value).__name__}.")
+
+
+def check_features(owner: object, x: Any, size: int | None) -> None:
+    """Require an input of shape `(*batch, size)`."""
+    check_array(owner, "x", x)
+    if x.ndim == 0 or (size is not None and x.shape[-1] != size):
+        raise ValueError(
+            f"{name_of(owner)}: expected x of shape (*batch, {size or 'features'}), got {x.shape}."
+        )
+
+
+def check_shape(owner: object, name: str, value: Any, *allowed: Shape) -> None:
+    """Require exactly one of the `allowed` shapes. Nothing is broadcast by accident."""
+    if np.shape(value) not in allowed:
+        expected = " or ".join(str(shape) for shape in dict.fromkeys(allowed))
+        raise ValueError(
+            f"{name_of(owner)}: expected {name} of shape {expected}, got {np.shape(value)}."
+        )
+
+
+def leaf_shapes(tree: PyTree) -> dict[str, Shape]:
+    """The shape of each leaf, by its path with slashes."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): np.shape(leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def check_params(owner: object, params: PyTree, expected: dict[str, Shape]) -> None:
+    """Require the names and shapes of `expected`, no more and no fewer."""
+    given = leaf_shapes(params)
+    if given.keys() != expected.keys():
+        raise ValueError(
+            f"{name_of(owner)}: expected params {sorted(expected)}, got {sorted(given)}. "
+            "The order of arguments is (params, state, x)."
+        )
+    for name, shape in expected.items():
+        if given[name] != shape:
+            raise ValueError(
+                f"{name_of(owner)}: expected params[{name!r}] of shape {shape}, got {given[name]}."
+            )
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf belongs to a JAX transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def known(value: Any) -> np.ndarray | None:
+    """The value on the host, or None while it is traced or partly held by other processes."""
+    if isinstance(value, jax.core.Tracer):
+        value = value.to_concrete_value()
+    if value is None or is_traced(value):
+        return None
+    if isinstance(value, jax.Array) and not value.is_fully_addressable:
+        return None
+    return np.asarray(jax.device_get(value))

@@ -1,0 +1,47 @@
+"""Drawing weights, gate by gate."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.core.checks import check_callable, check_shape, name_of
+from jaxcells.core.placement import real_dtype, widened
+from jaxcells.core.types import DType, GateInitializers, Initializer, Shape
+
+
+def draw(key: Array, init: Initializer | None, shape: Shape, dtype: DType, fan: int) -> Array:
+    """One array, by default uniform on ±1/√fan. It is drawn in float32 or wider, then cast.
+
+    JAX's initialisers read a matrix as (in, out) and ours are (out, in), so a matrix is drawn
+    transposed, which gives them the right fan-in.
+    """
+    wide = widened(dtype)
+    if init is None:
+        bound = 1 / math.sqrt(fan)
+        return jax.random.uniform(key, shape, real_dtype(wide), -bound, bound).astype(dtype)
+    drawn = jnp.asarray(init(key, shape[::-1], wide))
+    check_shape("initialiser", "a result", drawn, shape[::-1])
+    return drawn.T.astype(dtype)
+
+
+def draw_gates(
+    key: Array, init: GateInitializers, gates: int, shape: Shape, dtype: DType, fan: int
+) -> Array:
+    """One block of `shape` for each gate, joined along the first axis."""
+    each = init if isinstance(init, tuple) else (init,) * gates
+    keys = jax.random.split(key, gates)
+    return jnp.concatenate([draw(k, i, shape, dtype, fan) for k, i in zip(keys, each, strict=True)])
+
+
+def check_initializers(owner: object, name: str, init: GateInitializers, gates: int) -> None:
+    """Require an initialiser, or a tuple with one for each gate."""
+    if isinstance(init, tuple) and len(init) != gates:
+        raise ValueError(
+            f"{name_of(owner)}: expected {name} to hold {gates} initialisers, one for each gate, "
+            f"got {len(init)}."
+        )
+    for one in init if isinstance(init, tuple) else (init,):
+        if one is not None:
+            check_callable(owner, **{name: one})

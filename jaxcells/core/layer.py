@@ -1,0 +1,177 @@
+"""The layer protocol and `setup`."""
+
+import functools
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.core.checks import check_params, leaf_shapes, name_of
+from jaxcells.core.types import DType, Params, Shape, State
+
+
+class Component(ABC):
+    """What layers and fields share: a hashable description that makes params and a state."""
+
+    @abstractmethod
+    def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
+        """Draw the params, a nested dict of arrays."""
+
+    def init_state(self, params: Params, x: Array | None = None) -> State:
+        """The initial state: of one sample, or batched and placed like `x` if that is given."""
+        return None
+
+    def _keywords(self) -> frozenset[str]:
+        """The context keywords that a call takes."""
+        return frozenset()
+
+    def _start(self, params: Params, state: State, x: Array) -> State:
+        """The state that a call on `x` starts from, of the very type that the call returns."""
+        return self.init_state(params, x) if state is None else state
+
+    def _setup_state(self, params: Params) -> State:
+        """The state that `setup` returns: None where a copy would go stale in training."""
+        return None if getattr(self, "train_state", False) else self.init_state(params)
+
+    def _check_params(self, params: Params) -> None:
+        check_params(self, params, _param_shapes(self))
+
+    # Dataclasses replace the three methods below. They serve subclasses that are plain classes.
+
+    def _options(self) -> tuple[tuple[str, Hashable], ...]:
+        return tuple(
+            (name, value if isinstance(value, Hashable) else id(value))
+            for name, value in vars(self).items()
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._options() == other._options()
+
+    def __hash__(self) -> int:
+        return hash((type(self), self._options()))
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+
+class Layer(Component):
+    """A pure function of `(params, state, x)`, described by a frozen, hashable object.
+
+    A layer holds no arrays, so it can be given to `jax.jit`, as the function or as a static
+    argument. Subclasses write `init`, `__call__` and, if they have a state, `init_state`.
+    The keyword-only parameters of `__call__` are the context that containers hand to the layer.
+    To write a recurrent cell, subclass `Cell` instead.
+    """
+
+    @abstractmethod
+    def __call__(self, params: Params, state: State, x: Array, **context: Any) -> tuple[Any, State]:
+        """Return the output and the new state. `state=None` starts from the initial state."""
+
+    def _keywords(self) -> frozenset[str]:
+        return keywords_of(type(self).__call__)
+
+    def _needs_t0(self) -> bool:
+        """Whether a step with `dt = 0` would discard its input."""
+        return False
+
+
+def setup(key: Array, layer: Component, dtype: DType = jnp.float32) -> tuple[Params, State]:
+    """Draw the params of a layer or a field, and make its initial state.
+
+    Args:
+        key: A JAX random key.
+        layer: A `Layer` or a `Field`.
+        dtype: The floating dtype of the params.
+
+    Returns:
+        `(params, state)`. The state is that of one sample, and broadcasts over the batch axes of
+        an input. It is None for a stateless layer, and where `train_state=True` keeps the initial
+        state in `params`.
+    """
+    if not isinstance(layer, Component):
+        raise TypeError(
+            f"setup: expected (key, layer) with a Layer or a Field, got {name_of(layer)} "
+            "as the layer."
+        )
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"setup: dtype must be floating or complex, got {jnp.dtype(dtype)}.")
+    if jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(dtype) and dtype not in (float, complex):
+        raise ValueError(
+            f"setup: got dtype {jnp.dtype(dtype)}, which needs x64. "
+            "Call jax.config.update('jax_enable_x64', True) first."
+        )
+    params = layer.init(key, jax.dtypes.canonicalize_dtype(dtype))
+    return params, layer._setup_state(params)
+
+
+@functools.lru_cache(maxsize=256)
+def _param_shapes(component: Component) -> dict[str, Shape]:
+    return leaf_shapes(jax.eval_shape(lambda: component.init(jax.random.key(0), jnp.float32)))
+
+
+@functools.cache
+def keywords_of(method: Callable[..., Any]) -> frozenset[str]:
+    """The keyword-only parameters of a function."""
+    parameters = inspect.signature(method).parameters.values()
+    return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+
+
+def context_for(component: Component, context: dict[str, Any]) -> dict[str, Any]:
+    """The part of `context` that `component` takes. None counts as not given."""
+    taken = component._keywords()
+    return {name: value for name, value in context.items() if name in taken and value is not None}
+
+
+def checked_context(component: Component, context: dict[str, Any]) -> dict[str, Any]:
+    """`context_for`, refusing any keyword but `key` that nothing takes."""
+    taken = component._keywords()
+    for name, value in context.items():
+        if name not in taken and name != "key" and value is not None:
+            expected = f"only {', '.join(sorted(taken))}" if taken else "no keywords"
+            raise TypeError(f"{component!r} got the keyword {name!r}, but takes {expected}.")
+    return context_for(component, context)
+
+
+def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` for a method. `self` is static, and so are flags and strings among the keywords.
+
+    A compiled call makes its constants on the device of its arguments, which an eager one does
+    not. Unused arguments are kept, since they too say where the results belong.
+    """
+
+    def call(self: Any, flags: tuple[tuple[str, Any], ...], *args: Any, **context: Any) -> Any:
+        return method(self, *args, **context, **dict(flags))
+
+    call.__name__ = method.__name__
+    jitted = jax.jit(call, static_argnums=(0, 1), keep_unused=True)
+
+    @functools.wraps(method)
+    def wrapper(self: Any, *args: Any, **context: Any) -> Any:
+        flags = {name: value for name, value in context.items() if isinstance(value, bool | str)}
+        arrays = {name: value for name, value in context.items() if name not in flags}
+        return jitted(self, tuple(sorted(flags.items())), *args, **arrays)
+
+    return wrapper
+
+
+def describe(component: Any) -> str:
+    """A `repr` that reads like the call that made the object, without the default options."""
+
+    def show(value: Any) -> str:
+        return getattr(value, "__name__", None) or repr(value)
+
+    parts = []
+    for name, parameter in inspect.signature(type(component)).parameters.items():
+        value = getattr(component, name, parameter.default)
+        if parameter.kind is parameter.VAR_POSITIONAL and value is not parameter.empty:
+            parts += [show(item) for item in value]
+        elif parameter.kind is parameter.VAR_KEYWORD and value is not parameter.empty:
+            parts += [f"{key}={show(item)}" for key, item in dict(value).items()]
+        elif value is not parameter.default and repr(value) != repr(parameter.default):
+            positional = parameter.kind is not parameter.KEYWORD_ONLY
+            parts.append(show(value) if positional else f"{name}={show(value)}")
+    return f"{type(component).__name__}({', '.join(parts)})"

@@ -1,0 +1,135 @@
+"""A JAX primitive whose rules are the methods of an object.
+
+`custom_jvp` leaves the transposition to JAX, which cannot transpose a loop of unknown length, and
+`custom_vjp` gives up forward mode. An `Operation` can state all of its rules, so it keeps both.
+"""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from jaxcells.core.types import PyTree
+
+Arrays: TypeAlias = Sequence[Array]
+Tangents: TypeAlias = Sequence[Array | None]  # None stands for zero
+Axes: TypeAlias = tuple[int | None, ...]  # 0 for a batched argument
+
+
+class Operation(ABC):
+    """A function from arrays to a pytree, with its own rules for `jvp` and `vmap`."""
+
+    @abstractmethod
+    def run(self, *args: Array) -> PyTree:
+        """Compute the results. This is never differentiated."""
+
+    @abstractmethod
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[PyTree, Arrays]:
+        """The results, and the tangents of their leading leaves. The others have none."""
+
+    @abstractmethod
+    def vmap(self, args: Arrays, axes: Axes) -> PyTree:
+        """The results for batched arguments, all batched along axis 0."""
+
+    def __call__(self, *args: Array) -> PyTree:
+        with jax.default_matmul_precision("highest"):
+            jaxpr, shapes = jax.make_jaxpr(lambda *args: self.run(*args), return_shape=True)(*args)
+        results = _primitive.bind(*args, operation=self, jaxpr=jaxpr)
+        return jax.tree.structure(shapes).unflatten(results)
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+
+class LinearMap(NamedTuple):
+    """Two ways to compute `(fixed, linear) ↦ results`, linear in the second argument."""
+
+    fast: Callable[[Arrays, Arrays], Arrays]
+    differentiable: Callable[[Arrays, Arrays], Arrays]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Linear(Operation):
+    """A linear map and its transpose. The first `fixed` arguments are its coefficients."""
+
+    forward: LinearMap
+    backward: LinearMap
+    fixed: int
+
+    def run(self, *args: Array) -> Arrays:
+        return self.forward.fast(args[: self.fixed], args[self.fixed :])
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        moved = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+
+        def function(values: dict[int, Array]) -> Arrays:
+            args = tuple(values.get(i, primal) for i, primal in enumerate(primals))
+            return list(self.forward.differentiable(args[: self.fixed], args[self.fixed :]))
+
+        with jax.default_matmul_precision("highest"):
+            return jax.jvp(function, ({i: primals[i] for i in moved},), (moved,))
+
+    def vmap(self, args: Arrays, axes: Axes) -> Arrays:
+        fixed, linear = axes[: self.fixed], axes[self.fixed :]
+
+        def summed(transpose: Callable[[Arrays, Arrays], Arrays]) -> Any:
+            def function(*args: Arrays) -> Arrays:
+                each = jax.vmap(transpose, (fixed, 0))(*args)
+                return [c.sum(0) if a is None else c for c, a in zip(each, linear, strict=True)]
+
+            return function
+
+        forward = LinearMap(*(jax.vmap(way, (fixed, linear)) for way in self.forward))
+        return Linear(forward, LinearMap(*map(summed, self.backward)), self.fixed)(*args)
+
+
+_primitive = Primitive("jaxcells_operation")
+_primitive.multiple_results = True
+# Newer JAX expands some primitives before it lowers them. Those in our jaxpr are expanded with it.
+_primitive.is_high = lambda *args, **params: False  # type: ignore[method-assign]
+
+
+def _evaluate(*args: Array, operation: Operation, jaxpr: Any) -> Arrays:
+    return jaxpr_as_fun(jaxpr)(*args)
+
+
+def _types(*args: Any, operation: Operation, jaxpr: Any) -> tuple[Any, Any]:
+    return jaxpr.out_avals, jaxpr.effects
+
+
+def _jvp(primals: Arrays, tangents: Any, *, operation: Operation, jaxpr: Any) -> tuple[Any, Any]:
+    given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    results, moved = operation.jvp(primals, given)
+    results = jax.tree.leaves(results)
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results[len(moved) :]]
+    return results, [*moved, *zeros]
+
+
+def _transpose(cotangents: Any, *args: Any, operation: Linear, jaxpr: Any) -> Tangents:
+    fixed, linear = args[: operation.fixed], args[operation.fixed :]
+    transposed = Linear(operation.backward, operation.forward, operation.fixed)
+    results = transposed(*fixed, *map(ad.instantiate_zeros, cotangents))
+    wanted = [
+        r if ad.is_undefined_primal(a) else None for r, a in zip(results, linear, strict=True)
+    ]
+    return [None] * len(fixed) + wanted
+
+
+def _batch(args: Arrays, dims: Any, *, operation: Operation, jaxpr: Any) -> tuple[Arrays, Any]:
+    args = [a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(args, dims, strict=True)]
+    results = jax.tree.leaves(operation.vmap(args, tuple(None if d is None else 0 for d in dims)))
+    return results, [0] * len(results)
+
+
+_primitive.def_impl(_evaluate)
+_primitive.def_effectful_abstract_eval(_types)
+mlir.register_lowering(_primitive, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batch

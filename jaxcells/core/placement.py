@@ -1,0 +1,83 @@
+"""The placement rule: what the library creates follows the input's device, sharding and dtype."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.core.types import DType, PyTree, Shape
+
+
+def is_complex(value: Array) -> bool:
+    """Whether an array has a complex dtype."""
+    return jnp.issubdtype(jnp.result_type(value), jnp.complexfloating)
+
+
+def is_inexact(value: Array) -> bool:
+    """Whether an array has a floating or complex dtype."""
+    return jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
+
+
+def common_dtype(*trees: PyTree) -> DType:
+    """JAX's promotion of the floating and complex leaves; the default float if there are none."""
+    leaves = [leaf for leaf in jax.tree.leaves(trees) if is_inexact(leaf)]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*leaves, float)
+
+
+def widened(dtype: DType, floor: DType = jnp.float32) -> DType:
+    """`dtype`, promoted to at least `floor`."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(dtype, floor)
+
+
+def real_dtype(dtype: DType) -> DType:
+    """The dtype of the real part."""
+    return jnp.finfo(dtype).dtype
+
+
+def cast(tree: PyTree, dtype: DType) -> PyTree:
+    """Cast floating leaves to `dtype`; complex leaves stay complex and integers are left alone."""
+
+    def one(leaf: Array) -> Array:
+        if not is_inexact(leaf):
+            return leaf
+        return jnp.asarray(leaf, widened(dtype, jnp.complex64) if is_complex(leaf) else dtype)
+
+    return jax.tree.map(one, tree)
+
+
+def varying_axes(tree: PyTree) -> frozenset[str]:
+    """The manual mesh axes of `jax.shard_map` along which any leaf varies."""
+    types = [jax.typeof(leaf).manual_axis_type for leaf in jax.tree.leaves(tree)]
+    return frozenset().union(*(manual.varying for manual in types))
+
+
+def vary(tree: PyTree, axes: frozenset[str]) -> PyTree:
+    """Mark every leaf as varying along the manual `axes`, as a loop's carry must be."""
+
+    def one(leaf: Array) -> Array:
+        missing = tuple(sorted(axes - varying_axes(leaf)))
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(one, tree)
+
+
+def select(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
+    """`jnp.where` on each leaf, with `mask` along the leading axes."""
+
+    def one(a: Array, b: Array) -> Array:
+        rank = max(jnp.ndim(a), jnp.ndim(b))
+        return jnp.where(jnp.expand_dims(mask, range(mask.ndim, rank)), a, b)
+
+    return jax.tree.map(one, chosen, other)
+
+
+def place(leaf: Array, sample: Shape, x: Array) -> Array:
+    """Broadcast a leaf over the batch axes of `x`, and put it where `x` is.
+
+    A select that never fires makes the result depend on `x`. Device, sharding, manual axes and
+    `vmap` axes all follow that dependence, and the compiler then removes the select.
+    """
+    never = (x[..., 0] != 0) & False
+    leaf = jnp.broadcast_to(leaf, never.shape + sample)
+    return select(never, jnp.zeros_like(leaf), leaf)

@@ -1,0 +1,1 @@
+"""Jacobians by forward mode, colouring, linear solves and Kronecker products."""
