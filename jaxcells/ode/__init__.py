@@ -1,0 +1,1 @@
+"""Solving ODEs and differentiating the solutions. Nothing here knows of cells."""

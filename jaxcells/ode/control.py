@@ -1,0 +1,39 @@
+"""Choosing step sizes."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.ode.methods.base import Method
+from jaxcells.ode.problem import Problem
+
+SAFETY = 0.9
+SHRINK = 0.2
+GROW = 10.0
+GROW_FIRST = 1e4
+ERROR_FLOOR = 1e-4
+
+
+def first_size(problem: Problem, method: Method, slope: Array) -> Array:
+    """A first guess, from the size of y0 and the rate at which it changes."""
+    if problem.dt0 is not None:
+        return jnp.abs(problem.dt0)
+    magnitude = jnp.abs(problem.y0)
+    size, rate = (problem.error_size(value, magnitude) for value in (problem.y0, slope))
+    guess = jnp.minimum(jnp.maximum(size, 1) / rate, (0.01 / rate) ** (1 / method.error_order))
+    # At rest there is nothing to go by, and a long step could pass over whatever ends the rest.
+    cautious = 1e-4 * jnp.minimum(problem.saves[-1], 1)
+    return jnp.where((rate > 1e-5) & (guess > 0), guess, cautious)
+
+
+def size_factor(method: Method, error: Array, last_error: Array, first: Array) -> Array:
+    """The PI controller: by how much to scale a step that had this error, 1 being the tolerance."""
+    order = method.order
+    factor = SAFETY * error ** (-0.7 / order)
+    accepted = jnp.minimum(factor * last_error ** (0.4 / order), jnp.where(first, GROW_FIRST, GROW))
+    return jnp.fmax(jnp.where(error <= 1, accepted, factor), SHRINK)
+
+
+def smallest_size(elapsed: Array) -> Array:
+    """Below this, a step no longer moves the time."""
+    finfo = jnp.finfo(elapsed.dtype)
+    return jnp.maximum(2 * finfo.eps * elapsed, finfo.tiny / finfo.eps)

@@ -1,0 +1,31 @@
+"""Dense output. A segment is one step's polynomial, packed into one row of a buffer."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.ode.methods.base import Step
+
+
+def segment(start: Array, end: Array, y: Array, step: Step) -> Array:
+    """The row for a step from `y`, between two elapsed times."""
+    return jnp.concatenate([start[None], (end - start)[None], y, step.change, step.bends.ravel()])
+
+
+def is_written(segments: Array) -> Array:
+    """Which rows of a buffer that started as zeros hold a step."""
+    return segments[..., 1] > 0
+
+
+def evaluate(segment: Array, elapsed: Array, size: int) -> Array:
+    """The state, of `size` entries, at a time within the segment."""
+    theta = (elapsed - segment[0]) / jnp.where(is_written(segment), segment[1], 1)
+    y, change, *bends = segment[2:].reshape(-1, size)
+    return polynomial(y, change, bends, theta)
+
+
+def polynomial(y: Array, change: Array, bends: list[Array], theta: Array) -> Array:
+    """The state at the fraction `theta` of a step; see `Step`."""
+    bend = bends[-1]
+    for coefficient in bends[-2::-1]:
+        bend = coefficient + theta * bend
+    return y + theta * (change + (1 - theta) * bend)

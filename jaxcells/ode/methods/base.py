@@ -1,0 +1,41 @@
+"""What the driver needs from a method."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxcells.ode.system import System
+
+
+class Step(NamedTuple):
+    """One step from y. Within it, y(θ) = y + θ (change + (1 − θ) Σ θᵐ bends[m]), θ in [0, 1]."""
+
+    change: Array
+    error: Array
+    bends: Array
+    slope: Array | None = None  # f at the end, from a method that gets it for free
+
+
+@dataclasses.dataclass(frozen=True)
+class Method(ABC):
+    """A one-step method with an error estimate and dense output."""
+
+    order: ClassVar[int]
+    error_order: ClassVar[int]  # the estimate shrinks like this power of the step size
+    bends: ClassVar[int]  # the number of rows in `Step.bends`
+    implicit: ClassVar[bool]  # uses the Jacobian, and so can take a mass matrix
+    reuses_slope: ClassVar[bool] = False
+
+    @abstractmethod
+    def step(self, system: System, t: Array, h: Array, y: Array, slope: Array | None) -> Step:
+        """Step from `t` to `t + h`, where `h` may be negative or 0. `slope` is f(t, y) or None."""
+
+
+def combine(weights: ArrayLike, stages: list[Array]) -> Array:
+    """Σ weights[i] · stages[i], leaving out the weights that are 0."""
+    terms = [float(w) * k for w, k in zip(weights, stages, strict=False) if w]  # type: ignore[arg-type]
+    return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(stages[0])

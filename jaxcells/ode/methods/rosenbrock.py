@@ -1,0 +1,68 @@
+"""The step that all Rosenbrock methods share."""
+
+import dataclasses
+from typing import ClassVar, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcells.ode.methods.base import Method, Step
+from jaxcells.ode.system import System
+
+Row: TypeAlias = tuple[float, ...]
+
+
+class Tableau(NamedTuple):
+    """Coefficients of the stages k, with J = ∂f/∂y and T = ∂f/∂t taken at the start of the step:
+
+        (M − hγJ) kᵢ = hγ (f(t + cᵢh, y + Σ Aᵢⱼ kⱼ) + h dᵢ T) + γ M Σ Cᵢⱼ kⱼ
+
+    Nothing is divided by h, so a step of size 0 is well defined, and so is its derivative.
+    `A` and `C` list the rows below the diagonal.
+    """
+
+    gamma: float
+    A: tuple[Row, ...]
+    C: tuple[Row, ...]
+    c: Row
+    d: Row
+    change: Row
+    error: Row
+    bends: tuple[Row, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rosenbrock(Method):
+    """A linearly implicit method: one Jacobian and one factorisation a step, and no iteration."""
+
+    implicit = True
+    tableau: ClassVar[Tableau]
+
+    def step(self, system: System, t: Array, h: Array, y: Array, slope: Array | None) -> Step:
+        table = self.tableau
+        count = len(table.c)
+        solve = system.solver(t, y, h * table.gamma)
+        drift = h * jax.jvp(lambda t: system.rhs(t, y), (t,), (jnp.ones_like(t),))[1]
+        A, C = _square(table.A), table.gamma * _square(table.C)
+        A, C, c, d = (jnp.asarray(part, y.dtype) for part in (A, C, table.c, table.d))
+
+        # A loop, so that f is traced and compiled once however many stages there are.
+        def stage(i: Array, stages: Array) -> Array:
+            forcing = system.rhs(t + c[i] * h, y + A[i] @ stages) + d[i] * drift
+            return jax.lax.dynamic_update_index_in_dim(stages, solve(forcing, C[i] @ stages), i, 0)
+
+        stages = jax.lax.fori_loop(0, count, stage, jnp.zeros_like(y, shape=(count, len(y))))
+        change, error, bends = (
+            jnp.asarray(weights, y.dtype) @ stages
+            for weights in (table.change, table.error, table.bends)
+        )
+        return Step(change, error, bends)
+
+
+def _square(rows: tuple[Row, ...]) -> np.ndarray:
+    matrix = np.zeros((len(rows) + 1,) * 2)
+    for i, row in enumerate(rows, 1):
+        matrix[i, :i] = row
+    return matrix

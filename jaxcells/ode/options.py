@@ -1,0 +1,123 @@
+"""Checking the arguments of `solve`."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcells.core.checks import check_callable, check_count, check_flag, check_shape, known
+from jaxcells.core.placement import is_complex, is_inexact
+from jaxcells.core.types import DType, PyTree
+from jaxcells.linalg.ravel import Layout
+from jaxcells.ode.adjoint import InterpolatingAdjoint
+from jaxcells.ode.methods.base import Method
+
+
+def check_options(
+    method: Any,
+    dt0: Any,
+    fixed_steps: Any,
+    max_steps: Any,
+    mass_matrix: Any,
+    jac: Any,
+    jac_sparsity: Any,
+    adjoint: Any,
+    throw: Any,
+) -> None:
+    """Check the options that do not depend on the state, and how they combine."""
+    if not isinstance(method, Method):
+        raise TypeError(f"solve: expected a method such as Rodas5P(), with (), got {method!r}.")
+    check_count("solve", max_steps=max_steps)
+    check_flag("solve", throw=throw)
+    if fixed_steps is not None:
+        check_count("solve", fixed_steps=fixed_steps)
+    if jac is not None:
+        check_callable("solve", jac=jac)
+    if dt0 is not None:
+        check_shape("solve", "dt0", dt0, ())
+        if (size := known(dt0)) is not None and not (np.isfinite(size) and size != 0):
+            raise ValueError(f"solve: expected dt0 to be finite and not 0, got {dt0}.")
+    if adjoint is not None and not isinstance(adjoint, InterpolatingAdjoint):
+        raise TypeError(f"solve: expected adjoint None or InterpolatingAdjoint(), got {adjoint!r}.")
+    if mass_matrix is not None and not method.implicit:
+        raise ValueError(
+            f"solve: {method!r} is explicit and cannot take a mass_matrix. "
+            "Use Rosenbrock23(), Rodas4() or Rodas5P()."
+        )
+    for names, pair in {
+        "jac and jac_sparsity": (jac, jac_sparsity),
+        "dt0 and fixed_steps": (dt0, fixed_steps),
+        "adjoint and fixed_steps": (adjoint, fixed_steps),
+        "adjoint and mass_matrix": (adjoint, mass_matrix),
+    }.items():
+        if all(option is not None for option in pair):
+            raise ValueError(f"solve: got both {names}; expected at most one of them.")
+
+
+def as_state(y0: PyTree) -> PyTree:
+    """`y0` with floating or complex arrays as leaves."""
+    state = jax.tree.map(jnp.asarray, y0)
+    if not sum(leaf.size for leaf in jax.tree.leaves(state)):
+        raise ValueError(f"solve: expected y0 to hold at least one number, got {y0!r}.")
+    return jax.tree.map(lambda leaf: leaf if is_inexact(leaf) else leaf.astype(float), state)
+
+
+def as_times(name: str, times: Any) -> Any:
+    """A vector of times. Values on the host stay there, so that they keep all their digits."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(times))
+    times = jnp.asarray(times) if on_device else np.asarray(times)
+    if not (jnp.issubdtype(times.dtype, jnp.floating) or jnp.issubdtype(times.dtype, jnp.integer)):
+        raise TypeError(f"solve: expected {name} to be real numbers, got dtype {times.dtype}.")
+    if times.ndim != 1 or (name == "ts" and not times.size):
+        raise ValueError(
+            f"solve: expected {name} to be a vector of times, got shape {times.shape}."
+        )
+    return times
+
+
+def smallest_rtol(dtype: DType) -> float:
+    """Below this, rounding would pass for error."""
+    return 8 * float(jnp.finfo(dtype).eps)
+
+
+def check_tolerances(rtol: Any, atol: PyTree, dtype: DType, adaptive: bool) -> None:
+    """Refuse negative tolerances, and warn of one that the dtype cannot reach."""
+    check_shape("solve", "rtol", rtol, ())
+    for name, tolerance in (("rtol", rtol), ("atol", atol)):
+        for value in map(known, jax.tree.leaves(tolerance)):
+            if value is not None and (is_complex(value) or not (value >= 0).all()):
+                raise ValueError(f"solve: expected {name} to be 0 or more, got {value}.")
+    if adaptive and (asked := known(rtol)) is not None and asked < smallest_rtol(dtype):
+        warnings.warn(
+            f"solve: rtol={float(asked):g} is beyond {jnp.dtype(dtype)}, so "
+            f"{smallest_rtol(dtype):.2g} is used. The tightest tolerances need x64 "
+            "(jax.config.update('jax_enable_x64', True)) and a float64 y0.",
+            stacklevel=3,
+        )
+
+
+def atol_vector(atol: PyTree, layout: Layout, dtype: DType) -> Array:
+    """`atol`, a scalar or a pytree like `y0`, in the order of the state's vector."""
+    leaves, structure = jax.tree.flatten(atol)
+    if (
+        len(layout.shapes) == 1
+        and layout.structure.num_nodes == 1
+        and isinstance(atol, list | tuple)
+    ):
+        leaves = [jnp.asarray(atol)]
+    elif structure.num_nodes == 1 and leaves and not jnp.ndim(atol):
+        leaves *= len(layout.shapes)
+    elif structure != layout.structure:
+        raise ValueError(
+            f"solve: expected atol to be a scalar or to have the structure of y0, "
+            f"{layout.structure}, got {structure}."
+        )
+    parts = []
+    for leaf, shape in zip(leaves, layout.shapes, strict=True):
+        check_shape("solve", "atol", leaf, (), shape)
+        parts.append(jnp.broadcast_to(jnp.asarray(leaf, dtype), shape).ravel())
+    parts += [part for part, flag in zip(parts, layout.complex, strict=True) if flag]
+    return jnp.maximum(jnp.concatenate(parts), jnp.finfo(dtype).tiny)

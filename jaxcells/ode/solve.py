@@ -1,0 +1,150 @@
+"""`solve`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcells.core.checks import check_callable, known
+from jaxcells.core.placement import common_dtype, real_dtype, select, vary, varying_axes, widened
+from jaxcells.core.types import DType, PyTree
+from jaxcells.linalg.colouring import Sparsity
+from jaxcells.linalg.ravel import Layout
+from jaxcells.ode import options
+from jaxcells.ode.adaptive import Adaptive
+from jaxcells.ode.adjoint import InterpolatingAdjoint, with_adjoint
+from jaxcells.ode.equation import real_matrix, trace_equation
+from jaxcells.ode.fixed import Fixed
+from jaxcells.ode.integrate import integrate
+from jaxcells.ode.mass import Mass
+from jaxcells.ode.methods.base import Method
+from jaxcells.ode.methods.rodas5p import Rodas5P
+from jaxcells.ode.problem import Problem, Stepper
+from jaxcells.ode.status import Reason, Report, Solution, Stats, failure
+from jaxcells.ode.times import Times, elapsed_times
+
+
+def solve(
+    f: Callable[[Any, PyTree, Any], PyTree],
+    y0: PyTree,
+    ts: Any,
+    args: PyTree = None,
+    *,
+    method: Method = Rodas5P(),  # noqa: B008 (it is immutable)
+    rtol: Any = 1e-3,
+    atol: PyTree = 1e-6,
+    dt0: Any = None,
+    fixed_steps: int | None = None,
+    max_steps: int = 4096,
+    stops: Any = None,
+    mass_matrix: Any = None,
+    jac: Callable[[Any, PyTree, Any], Any] | None = None,
+    jac_sparsity: Any = None,
+    adjoint: InterpolatingAdjoint | None = None,
+    throw: bool = True,
+) -> Solution:
+    """Solve M dy/dt = f(t, y, args) from y(ts[0]) = y0.
+
+    `jvp`, `grad`, `hessian` and the rest all work, with respect to `y0`, `ts`, `args` and whatever
+    `f` closes over. Matrices over the state are in `ravel_pytree` order, with a complex state as
+    its real parts, then its imaginary parts.
+
+    Args:
+        f: The right-hand side. It returns a pytree like `y0`.
+        y0: A pytree of real or complex arrays. It fixes the dtype of the result; the arithmetic
+            uses at least float32.
+        ts: The times to save at, starting with that of `y0`. They may run backwards and repeat.
+        args: Passed to `f`.
+        method: `Rodas5P()`, `Rodas4()`, `Rosenbrock23()` or, without stiffness, `Tsit5()`.
+        rtol: The relative tolerance of each step.
+        atol: The absolute tolerance: a scalar, or a pytree like `y0`.
+        dt0: The size of the first step to try. Default: estimated.
+        fixed_steps: Take this many equal steps between neighbouring `ts` and `stops`, with no
+            control of the error. The tolerances and `max_steps` then do not apply.
+        max_steps: The most steps to accept.
+        stops: Times where `f` jumps. Steps end there, and see `f` from their own side only.
+        mass_matrix: A constant M, possibly singular (index 1). Default: the identity.
+        jac: `jac(t, y, args)` gives ∂f/∂y as a matrix. It must be exact. Default: forward mode.
+        jac_sparsity: A concrete boolean matrix, true wherever ∂f/∂y may be non-zero.
+        adjoint: `InterpolatingAdjoint()` for the continuous adjoint, in reverse mode only.
+        throw: Whether to raise on a failure. That is only possible outside `jit` and `vmap`.
+
+    Returns:
+        A solution with `ts`, `ys`, `ok`, `status` and `stats`. Outputs that were not reached are
+        NaN, and all derivatives of a failed solve are zero, so under `jit` or `vmap` check `ok`.
+
+    Raises:
+        SolveError: If the solve fails, `throw` is true and the status is concrete.
+    """
+    check_callable("solve", f=f)
+    options.check_options(
+        method, dt0, fixed_steps, max_steps, mass_matrix, jac, jac_sparsity, adjoint, throw
+    )
+    y0, ts = options.as_state(y0), options.as_times("ts", ts)
+    layout, dtype = Layout.of(y0), widened(real_dtype(common_dtype(y0)))
+    options.check_tolerances(rtol, atol, dtype, adaptive=fixed_steps is None)
+    times = elapsed_times(ts, None if stops is None else options.as_times("stops", stops), dtype)
+    if throw and known(times.good_times) == np.False_:
+        raise failure(Report(Reason.BAD_TIMES, 0, 0, 0, 0), known(times.origin), method, dtype)
+    mass = None if mass_matrix is None else real_matrix("mass_matrix", mass_matrix, layout)
+    if jac_sparsity is not None:
+        jac_sparsity = Sparsity.of("solve", "jac_sparsity", jac_sparsity, (layout.size,) * 2)
+
+    arrays = y0, times, mass, rtol, atol, dt0
+    with jax.default_matmul_precision("highest"):
+        equation, constants = trace_equation(
+            f, jac, jac_sparsity, args, layout, dtype, varying_axes(arrays), method.implicit
+        )
+        stepper: Stepper = (
+            Adaptive(equation, method, max_steps)
+            if fixed_steps is None
+            else Fixed(equation, method, fixed_steps)
+        )
+        ys, status, report, t = _solve(stepper, adjoint, len(ts), dtype, constants, *arrays)
+
+    if throw and known(report.reason):
+        raise failure(jax.tree.map(known, report), known(t), method, dtype)
+    return Solution(jnp.asarray(ts, dtype), ys, status, Stats(report.accepted, report.rejected))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _solve(
+    stepper: Stepper,
+    adjoint: InterpolatingAdjoint | None,
+    count: int,
+    dtype: DType,
+    constants: tuple[Array, ...],
+    y0: PyTree,
+    times: Times,
+    mass: Array | None,
+    rtol: Array,
+    atol: PyTree,
+    dt0: Array | None,
+) -> tuple[PyTree, Array, Report, Array]:
+    layout = Layout.of(y0)
+    rtol, atol, dt0 = jax.lax.stop_gradient((rtol, atol, dt0))
+    problem = Problem(
+        y0=layout.ravel(y0, dtype),
+        constants=(),
+        mass=None if mass is None else Mass.of(mass.astype(dtype)),
+        rtol=jnp.maximum(jnp.asarray(rtol, dtype), options.smallest_rtol(dtype)),
+        atol=options.atol_vector(atol, layout, dtype),
+        dt0=None if dt0 is None else jnp.asarray(dt0, dtype),
+        **times._asdict(),
+    )
+    problem = vary(problem, varying_axes((problem, constants)))._replace(constants=constants)
+    if adjoint is None:
+        values, report = integrate(stepper, problem)
+        ys, reached = stepper.outputs(problem, values, report)
+    else:
+        ys, reached, report = with_adjoint(stepper, problem)
+
+    ys = jnp.concatenate([problem.y0[None], ys])[:count]
+    reached = jnp.concatenate([times.good_times[None], reached])[:count]
+    ys = select(reached, jnp.where(report.ok, ys, jax.lax.stop_gradient(ys)), jnp.nan)
+    ys = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), layout.unravel(ys), y0)
+    return ys, report.reason % 10, report, problem.time(report.elapsed)

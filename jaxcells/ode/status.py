@@ -1,0 +1,136 @@
+"""What a solve returns, and what it says when it fails."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.core.types import DType, PyTree
+from jaxcells.ode.methods.base import Method
+
+
+class Status(enum.IntEnum):
+    """How a solve ended.
+
+    Attributes:
+        SUCCESS: Every save time was reached.
+        MAX_STEPS: `max_steps` steps were accepted before the end.
+        STEP_TOO_SMALL: No step size meets the tolerance: the solution blows up, `f` jumps, or,
+            if no step was accepted, `y0` violates the algebraic equations.
+        NOT_FINITE: `y0`, `f` or its Jacobian is NaN or infinite, however small the step.
+        BAD_TIMES: `ts` or `stops` is not finite, or `ts` changes direction.
+    """
+
+    SUCCESS = 0
+    MAX_STEPS = 1
+    STEP_TOO_SMALL = 2
+    NOT_FINITE = 3
+    BAD_TIMES = 4
+
+
+class Stats(NamedTuple):
+    """The numbers of accepted and rejected steps."""
+
+    accepted: Array
+    rejected: Array
+
+
+class Solution(NamedTuple):
+    """The result of `solve`.
+
+    Attributes:
+        ts: The save times.
+        ys: The structure of `y0`, with a leading axis along `ts`. NaN where not reached.
+        status: A value of `Status`, as an integer array.
+        stats: `stats.accepted` and `stats.rejected` count the steps.
+    """
+
+    ts: Array
+    ys: PyTree
+    status: Array
+    stats: Stats
+
+    @property
+    def ok(self) -> Array:
+        """Whether the solve succeeded."""
+        return self.status == Status.SUCCESS.value
+
+
+class SolveError(RuntimeError):
+    """A solve failed. The message says where, why and what to try."""
+
+
+class Reason(enum.IntEnum):
+    """A `Status` in more detail: the last decimal digit is the status."""
+
+    RUNNING = -1
+    DONE = 0
+    MAX_STEPS = 1
+    STEP_TOO_SMALL = 2
+    INCONSISTENT = 12
+    NOT_FINITE = 3
+    BAD_START = 13
+    SINGULAR = 23
+    FIXED_STEP = 33
+    BAD_TIMES = 4
+
+
+class Report(NamedTuple):
+    """How far a stepper came."""
+
+    reason: Array
+    accepted: Array
+    rejected: Array
+    elapsed: Array
+    growth: Array  # the largest entry of the last state, over that of the first or 1
+
+    @property
+    def ok(self) -> Array:
+        """Whether the end was reached."""
+        return self.reason == Reason.DONE.value
+
+
+def growth(y0: Array, y: Array) -> Array:
+    """See `Report.growth`."""
+    first = jnp.abs(y0).max()
+    return jnp.abs(y).max() / jnp.where(first > 0, first, 1)
+
+
+_ADVICE = {
+    Reason.MAX_STEPS: "it used all max_steps steps. Raise max_steps or loosen rtol and atol.",
+    Reason.STEP_TOO_SMALL: "the step size fell to the rounding error of time. If f jumps here, "
+    "name the time in stops; if f is singular here, end before it.",
+    Reason.INCONSISTENT: "y0 is inconsistent: it does not satisfy the algebraic equations of the "
+    "singular mass_matrix to within the tolerance. Solve them for y0 first.",
+    Reason.NOT_FINITE: "f or its derivative is NaN or infinite here, however small the step. Check "
+    "args and the domain of f, and that jac_sparsity, if given, covers every non-zero entry.",
+    Reason.BAD_START: "y0, or f at y0, is NaN or infinite. Check y0 and args.",
+    Reason.SINGULAR: "the algebraic equations of mass_matrix cannot be solved at y0: they are not "
+    "finite, or the index is above 1. Check y0, or differentiate the constraints.",
+    Reason.FIXED_STEP: "a later step gave NaN or infinity. Raise fixed_steps, or leave it out to "
+    "let the solver choose the steps.",
+    Reason.BAD_TIMES: "expected ts and stops to be finite, and ts to run in one direction.",
+}
+
+
+def failure(report: Any, t: Any, method: Method, dtype: DType) -> SolveError:
+    """The error for a concrete, failed report."""
+    reason = Reason(int(report.reason))
+    advice = _ADVICE[reason]
+    grown = float(report.growth)
+    # A pole stalls a solve at a modest size, where mere growth may go on for a long time.
+    limits = {Reason.STEP_TOO_SMALL: 1e3, Reason.NOT_FINITE: 1e3, Reason.MAX_STEPS: 1e8}
+    if grown > limits.get(reason, float("inf")):
+        advice = (
+            f"the solution blows up: it has grown {grown:.1e}-fold. If that is a singularity, "
+            "more steps will not pass it. Check f, or end before this time."
+        )
+    elif reason is Reason.MAX_STEPS and not method.implicit:
+        advice += " If the problem is stiff, use method=Rodas5P()."
+    elif reason is Reason.STEP_TOO_SMALL and dtype == jnp.float32:
+        advice += " float32 may also be too coarse: enable x64 and pass a float64 y0."
+    return SolveError(
+        f"solve failed with {Status(reason % 10).name} at t = {float(t):.7g}, after "
+        f"{int(report.accepted)} accepted and {int(report.rejected)} rejected steps: {advice}"
+    )
