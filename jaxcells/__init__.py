@@ -1,0 +1,49 @@
+"""Recurrent cells and stiff ODE solvers for JAX, with every derivative working by default."""
+
+from jaxcells.cells.gru import GRUCell
+from jaxcells.cells.lstm import LSTMCell, LSTMState
+from jaxcells.cells.rnn import RNNCell
+from jaxcells.continuous.field import Field, ode_function
+from jaxcells.continuous.ode_cell import ODECell
+from jaxcells.continuous.relaxation import Relaxation
+from jaxcells.core.cell import Cell
+from jaxcells.core.layer import Layer, setup
+from jaxcells.layers.chain import Chain
+from jaxcells.layers.dense import Dense
+from jaxcells.layers.recurrence import Recurrence
+from jaxcells.linalg.jacobian import jacobian
+from jaxcells.ode.adjoint import InterpolatingAdjoint
+from jaxcells.ode.methods.rodas4 import Rodas4
+from jaxcells.ode.methods.rodas5p import Rodas5P
+from jaxcells.ode.methods.rosenbrock23 import Rosenbrock23
+from jaxcells.ode.methods.tsit5 import Tsit5
+from jaxcells.ode.solve import solve
+from jaxcells.ode.status import SolveError, Status
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Cell",
+    "Chain",
+    "Dense",
+    "Field",
+    "GRUCell",
+    "InterpolatingAdjoint",
+    "LSTMCell",
+    "LSTMState",
+    "Layer",
+    "ODECell",
+    "RNNCell",
+    "Recurrence",
+    "Relaxation",
+    "Rodas4",
+    "Rodas5P",
+    "Rosenbrock23",
+    "SolveError",
+    "Status",
+    "Tsit5",
+    "jacobian",
+    "ode_function",
+    "setup",
+    "solve",
+]

@@ -1,0 +1,80 @@
+"""The LSTM."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.nn import sigmoid
+
+from jaxcells.cells.gated import GatedCell
+from jaxcells.core.checks import check_count
+from jaxcells.core.initializers import draw
+from jaxcells.core.types import DType, Params, Shape
+
+
+class LSTMState(NamedTuple):
+    """The output `h` and the memory `c` of an LSTM."""
+
+    h: Array
+    c: Array
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class LSTMCell(GatedCell):
+    """Long short-term memory (Hochreiter and Schmidhuber 1997).
+
+        i, f, g, o = W x + b_ih + U h + b_hh
+        c′ = σ(f + p_f c) c + σ(i + p_i c) tanh(g)
+        h′ = R (σ(o + p_o c′) tanh(c′))
+
+    The state is `LSTMState(h, c)` and the output is `h`. The params are `weight_ih (4H, I)`,
+    `weight_hh (4H, H)`, `bias_ih (4H,)` and `bias_hh (4H,)`, in the gate order i, f, g, o.
+    `train_state` adds `hidden_state` and `memory`. The other shared options are as for `RNNCell`.
+
+    Args:
+        peephole: Whether there is p, as `weight_ph (3H,)` in the order i, f, o (Gers and
+            Schmidhuber 2000).
+        proj_size: P, to have R, as `weight_hr (P, H)` (Sak, Senior and Beaufays 2014). Then `h`
+            has P units and `weight_hh` P columns.
+    """
+
+    peephole: bool = False
+    proj_size: int | None = None
+
+    _state_type = LSTMState
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.proj_size is not None:
+            check_count(self, proj_size=self.proj_size)
+
+    def _update(self, params: Params, state: LSTMState, from_x: Array, from_h: Array) -> LSTMState:
+        i, f, g, o = jnp.split(from_x + from_h, 4)
+        if self.peephole:
+            p_i, p_f, p_o = jnp.split(params["weight_ph"], 3)
+            i, f = i + p_i * state.c, f + p_f * state.c
+        c = sigmoid(f) * state.c + sigmoid(i) * jnp.tanh(g)
+        h = sigmoid(o + p_o * c if self.peephole else o) * jnp.tanh(c)
+        return LSTMState(h @ params["weight_hr"].T if self.proj_size else h, c)
+
+    @property
+    def _gates(self) -> int:
+        return 4
+
+    @property
+    def _unitwise(self) -> bool:
+        return self.proj_size is None
+
+    def _state_shapes(self) -> dict[str, Shape]:
+        return {"h": (self.proj_size or self.hidden_size,), "c": (self.hidden_size,)}
+
+    def _draw(self, key: Array, dtype: DType) -> dict[str, Array]:
+        keys, size = jax.random.split(key, 3), self.hidden_size
+        params = super()._draw(keys[0], dtype)
+        if self.peephole:
+            params["weight_ph"] = draw(keys[1], None, (3 * size,), dtype, size)
+        if self.proj_size:
+            params["weight_hr"] = draw(keys[2], None, (self.proj_size, size), dtype, size)
+        return params

@@ -1,0 +1,46 @@
+"""The Elman RNN."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.cells.activations import is_elementwise
+from jaxcells.cells.gated import GatedCell
+from jaxcells.core.checks import check_callable
+from jaxcells.core.types import Activation, Params
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class RNNCell(GatedCell):
+    """The plain recurrent cell (Elman 1990).
+
+        h′ = activation(W x + b_ih + U h + b_hh)
+
+    The state and the output are `h`. The params are `weight_ih (H, I)`, `weight_hh (H, H)`,
+    `bias_ih (H,)` and `bias_hh (H,)`.
+
+    Args:
+        input_size: I, the number of input features.
+        hidden_size: H, the number of units.
+        activation: The nonlinearity.
+        use_bias: Whether there are biases.
+        init_weight: An initialiser from `jax.nn.initializers` for `weight_ih`, applied gate by
+            gate, or a tuple with one for each gate. Default: uniform on ±1/√H.
+        init_recurrent_weight: The same for `weight_hh`.
+        init_bias: The same for each of the two biases.
+        train_state: Whether the initial state is a param, `hidden_state (H,)`.
+    """
+
+    activation: Activation = jnp.tanh
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_callable(self, activation=self.activation)
+
+    @property
+    def _unitwise(self) -> bool:
+        return is_elementwise(self.activation)
+
+    def _update(self, params: Params, state: Array, from_x: Array, from_h: Array) -> Array:
+        return self.activation(from_x + from_h)

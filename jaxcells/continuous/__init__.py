@@ -1,0 +1,1 @@
+"""Fields, and the cells that join them to the solver."""

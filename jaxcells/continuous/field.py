@@ -1,0 +1,112 @@
+"""Fields: recurrent models in continuous time."""
+
+import dataclasses
+import functools
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.core.checks import check_array
+from jaxcells.core.layer import checked_context, compiled, keywords_of
+from jaxcells.core.placement import common_dtype
+from jaxcells.core.stateful import Stateful, input_for
+from jaxcells.core.types import Params, State
+from jaxcells.ode.equation import StructuredFunction
+
+
+class Field(Stateful):
+    """The right-hand side of d(state)/dt = derivative(params, state, x).
+
+    A subclass declares `input_size` and writes `init`, `init_state` and `derivative`, all for one
+    sample; as for a `Cell`, the base class checks, broadcasts and places. If `derivative` names the
+    keyword-only parameter `t`, it is given the time.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "derivative" in vars(cls):
+            cls.derivative = _for_batches(cls.derivative)  # type: ignore[method-assign]
+
+    @abstractmethod
+    def derivative(self, params: Params, state: State, x: Array) -> State:
+        """The rate of change of the state, for `x` of shape `(*batch, input_size)`."""
+
+    def _keywords(self) -> frozenset[str]:
+        return keywords_of(type(self).derivative)
+
+    def _jacobian(self, params: Params, state: State, x: Array) -> Any:
+        """∂(derivative)/∂(state) of one sample as a `UnitJacobian`; None without a closed form."""
+        return None
+
+
+def _for_batches(written: Callable[..., State]) -> Callable[..., State]:
+    @compiled
+    def call(self: Field, params: Params, state: State, x: Array, **context: Any) -> State:
+        def one(params: Params, state: State, x: Array, **context: Any) -> State:
+            return self._like_state("derivative", written(self, params, state, x, **context), state)
+
+        return self._each_sample(one, *self._prepare(params, state, x), context)
+
+    @functools.wraps(written)
+    def derivative(self: Field, params: Params, state: State, x: Array, **context: Any) -> State:
+        check_array(self, "x", x)
+        return call(self, params, state, x, **checked_context(self, context))
+
+    return derivative
+
+
+def ode_function(
+    field: Field, x: Array | Callable[[Array], Array] | None = None
+) -> Callable[[Any, State, Params], State]:
+    """A field as `f(t, state, params)`, for `solve` or `diffrax.ODETerm`.
+
+    `solve` then uses the field's closed-form Jacobian, if it has one. A batched state makes one
+    large system; to give each sample its own steps and a small Jacobian, `vmap` the solve.
+
+    Args:
+        field: The field. To make one of a cell, use `Relaxation`.
+        x: The input: an array, a function of t, or None for zeros.
+    """
+    check_field("ode_function", field)
+    if x is not None and not callable(x):
+        check_array("ode_function", "x", x)
+    return FieldFunction(field, x, {})
+
+
+def check_field(owner: str, field: Any) -> None:
+    """Require a field."""
+    if not isinstance(field, Field):
+        raise TypeError(
+            f"{owner}: expected a Field, got {field!r}. Relaxation(cell) makes one of a cell."
+        )
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["x", "context"], meta_fields=["field"]
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class FieldFunction(StructuredFunction):
+    """What `ode_function` returns. It is a pytree, so that Diffrax sees a traced `x`."""
+
+    field: Field
+    x: Any
+    context: dict[str, Any]
+
+    def __call__(self, t: Array, y: State, args: Params) -> State:
+        time = {"t": t} if "t" in self.field._keywords() else {}
+        return self.field.derivative(args, y, self._input(t, y, args), **self.context, **time)
+
+    def jacobian(self, t: Array, y: State, args: Params) -> Any:
+        x = self._input(t, y, args)
+        return self.field._jacobian(*self.field._prepare(args, y, x)) if x.ndim == 1 else None
+
+    def _input(self, t: Array, state: State, params: Params) -> Array:
+        if self.x is None:
+            x = jnp.zeros(self.field.input_size, common_dtype(params))
+        else:
+            x = jnp.asarray(self.x(t) if callable(self.x) else self.x)
+        return input_for(self.field, params, state, x)

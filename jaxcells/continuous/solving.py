@@ -1,0 +1,84 @@
+"""What the layers that call the solver share."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcells.core.cell import Cell
+from jaxcells.core.checks import is_traced, known, name_of
+from jaxcells.core.layer import checked_context
+from jaxcells.core.placement import real_dtype, select, widened
+from jaxcells.core.static import frozen_tree, thawed_tree
+from jaxcells.core.types import Params, PyTree, State
+from jaxcells.ode.options import check_options
+from jaxcells.ode.solve import solve
+
+Options: TypeAlias = tuple[tuple[str, Any], ...]
+
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(solve).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY
+}
+_ARRAYS = ("atol", "stops", "mass_matrix", "jac_sparsity")
+
+
+def frozen_options(owner: object, options: dict[str, Any]) -> Options:
+    """Check the keywords meant for `solve`, and make them hashable."""
+    if unknown := options.keys() - _DEFAULTS.keys():
+        raise TypeError(
+            f"{name_of(owner)}: got {sorted(unknown)}; expected some of {list(_DEFAULTS)}."
+        )
+    if is_traced(options):
+        raise TypeError(f"{name_of(owner)}: expected concrete options, got a tracer.")
+    given = _DEFAULTS | options
+    check_options(**{name: given[name] for name in inspect.signature(check_options).parameters})
+    return tuple((name, frozen_tree(value)) for name, value in sorted(options.items()))
+
+
+def flow(f: Callable[..., PyTree], y0: PyTree, ts: Any, args: Any, options: Options) -> PyTree:
+    """The solution at `ts[-1]`, which is NaN if the solve fails."""
+    thawed = {name: thawed_tree(value) if name in _ARRAYS else value for name, value in options}
+    return jax.tree.map(lambda ys: ys[-1], solve(f, y0, ts, args, **thawed).ys)
+
+
+def first_failure(result: Array, rank: int, options: Options) -> tuple[int, ...] | None:
+    """The index of a sample whose solve failed, if the result is concrete and failures raise."""
+    values = known(jnp.isnan(result)) if dict(options).get("throw", True) else None
+    if values is None or not values.any():
+        return None
+    return tuple(np.argwhere(values)[0][:rank].tolist())
+
+
+class SolvingCell(Cell):
+    """A timed cell that solves an ODE for each sample."""
+
+    solve_options: Options
+
+    def __call__(
+        self, params: Params, state: State, x: Array, **context: Any
+    ) -> tuple[Array, State]:
+        """Take one step of duration `dt` (default 1); return `(y, state)`."""
+        if (dt := known(context.get("dt"))) is not None and not (dt >= 0).all():
+            raise ValueError(f"{name_of(self)}: expected dt to be 0 or more, got {dt}.")
+        y, after = super().__call__(params, state, x, **context)
+        if (index := first_failure(y, x.ndim - 1, self.solve_options)) is not None:
+            # A compiled batch cannot raise, so run that sample on its own to hear why it failed.
+            params, state, x = self._prepare(params, state, jnp.asarray(x))
+            dt = jnp.broadcast_to(self._as_time(1.0 if dt is None else dt, x), x.shape[:-1])
+            state, x, dt = jax.tree.map(lambda leaf: leaf[index], (state, x, dt))
+            self.step(params, state, x, **checked_context(self, context) | {"dt": dt})
+        return y, after
+
+    def _as_time(self, time: Any, x: Array) -> Array:
+        return jnp.asarray(time, widened(real_dtype(x.dtype)))
+
+    def _flow(self, f: Callable[..., PyTree], y0: PyTree, dt: Array, args: Any) -> PyTree:
+        # A negative dt is made a time that the solver refuses.
+        ts = jnp.stack([jnp.zeros_like(dt), select(dt >= 0, dt, jnp.nan)])
+        return flow(f, y0, ts, args, self.solve_options)

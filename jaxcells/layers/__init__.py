@@ -1,0 +1,1 @@
+"""Sequence layers, containers and feed-forward layers."""

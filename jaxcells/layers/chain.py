@@ -1,0 +1,68 @@
+"""Layers in series."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxcells.core.layer import Layer, checked_context, compiled
+from jaxcells.core.types import Params, State
+from jaxcells.layers.container import Container, child_context
+from jaxcells.layers.stateless import as_layer
+
+
+@dataclasses.dataclass(frozen=True, repr=False, init=False)
+class Chain(Container):
+    """Each layer's output is the next one's input.
+
+    A chain of cells is a cell, and a chain of `Recurrence`s is a deep RNN. The params and the state
+    are dicts with the keys `layer_0`, `layer_1`, … Each keyword of a call goes to the layers that
+    take it.
+
+    Args:
+        *layers: Layers, or plain functions such as `jax.nn.relu`.
+    """
+
+    layers: tuple[Layer | Callable[..., Array], ...]
+
+    def __init__(self, *layers: Layer | Callable[..., Array]) -> None:
+        if not layers:
+            raise ValueError("Chain: expected at least one layer, got none.")
+        for layer in layers:
+            as_layer(self, layer)
+        object.__setattr__(self, "layers", layers)
+
+    @property
+    def input_size(self) -> int:
+        """That of the first layer that declares one."""
+        for layer in self.layers:
+            if hasattr(layer, "input_size"):
+                return layer.input_size
+        raise AttributeError(f"No layer of {self!r} declares an input_size.")
+
+    def __call__(
+        self, params: Params, state: State, x: Array, **context: Any
+    ) -> tuple[Array, State]:
+        """Return the last layer's output, and every layer's new state."""
+        context, states = checked_context(self, context), {}
+        for index, (name, child, own, start) in enumerate(self._parts(params, state)):
+            x, states[name] = child(own, start, x, **child_context(child, index, context))
+        return x, states
+
+    @property
+    def _children(self) -> dict[str, Layer]:
+        return {f"layer_{i}": as_layer(self, layer) for i, layer in enumerate(self.layers)}
+
+    @compiled
+    def _start(self, params: Params, state: State, x: Array) -> State:
+        # Each state takes its shape, dtype and place from that layer's own input. The compiler
+        # drops the calls that only show what this input is.
+        parts, states = self._parts(params, state), {}
+        stateful = [jax.tree.leaves(jax.eval_shape(c.init_state, own)) for _, c, own, _ in parts]
+        for index, (name, child, own, start) in enumerate(parts):
+            states[name] = child._start(own, start, x)
+            if any(stateful[index + 1 :]):
+                x = child(own, states[name], x)[0]
+        return states

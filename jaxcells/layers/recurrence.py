@@ -1,0 +1,180 @@
+"""A cell over a whole sequence."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.core.checks import check_array, check_flag, name_of
+from jaxcells.core.layer import Layer, checked_context, compiled
+from jaxcells.core.placement import is_inexact, select, vary, varying_axes
+from jaxcells.core.types import DType, Params, PyTree, State
+from jaxcells.layers.scan import scan
+from jaxcells.layers.schedule import Plan, Schedule, make_schedule
+from jaxcells.layers.steps import Steps, Sweep
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Recurrence(Layer):
+    """Run a cell along the time axis. It has its cell's params and state.
+
+    Args:
+        cell: A cell, or a chain of cells and stateless layers.
+        return_sequence: Whether to return every output, or only that of the last kept step in the
+            direction of travel.
+        reverse: Whether to travel from the end to the start. Outputs stay in the input's order.
+        time_major: Whether time is the first axis of `xs`, the outputs, `mask`, `resets` and
+            `times`, instead of the one after the batch axes.
+        checkpoint: Whether a gradient recomputes the steps, to save memory.
+    """
+
+    cell: Layer
+    _: dataclasses.KW_ONLY
+    return_sequence: bool = True
+    reverse: bool = False
+    time_major: bool = False
+    checkpoint: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cell, Layer):
+            raise TypeError(
+                f"Recurrence: expected a cell, got {self.cell!r}. A field needs ODECell around it."
+            )
+        if "mask" in self.cell._keywords() and "lengths" in self.cell._keywords():
+            raise TypeError(f"Recurrence: expected a cell, got the sequence layer {self.cell!r}.")
+        check_flag(self, **{f.name: getattr(self, f.name) for f in dataclasses.fields(self)[1:]})
+
+    @property
+    def input_size(self) -> int:
+        """That of the cell."""
+        return self.cell.input_size  # type: ignore[attr-defined]
+
+    def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
+        """Draw the cell's params."""
+        return self.cell.init(key, dtype)
+
+    def init_state(self, params: Params, x: Array | None = None) -> State:
+        """The cell's initial state: of one sample, or batched and placed for the sequences `x`."""
+        return self.cell.init_state(params) if x is None else self._start(params, None, x)
+
+    def __call__(
+        self,
+        params: Params,
+        state: State,
+        xs: Array,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+        resets: Any = None,
+        times: Any = None,
+        t0: Any = None,
+        **context: Any,
+    ) -> tuple[Array, State]:
+        """Return the outputs and the last state.
+
+        Args:
+            params: The cell's params.
+            state: The state to start from; None for the initial state.
+            xs: The inputs, `(*batch, T, input_size)`.
+            lengths: `(*batch,)` integers from 0 to T. Later steps are dropped.
+            mask: `(*batch, T)` booleans, false where a step is dropped. A dropped step holds the
+                state and outputs zeros, and what it holds in `xs`, `times` or `resets` is ignored.
+            resets: `(*batch, T)` booleans, true where the state returns to the initial state
+                before the step. Time may restart there.
+            times: `(T,)` or `(*batch, T)` stamps for a timed cell, which gets the gap since the
+                previous kept step as `dt`. NumPy stamps are differenced exactly; through `jit`
+                they arrive rounded, so subtract their origin first.
+            t0: The time at which `state` holds, a scalar or `(*batch,)`. Default: the first kept
+                stamp in the direction of travel.
+            **context: Passed to the cell at every step. A `key` is split over the steps.
+        """
+        checked_context(self, {"times": times, "t0": t0, **context})
+        context = checked_context(self.cell, context)
+        self._check_sequence(xs)
+        if times is not None and "dt" in context:
+            raise ValueError("Recurrence: got both dt and times; expected at most one of them.")
+        if times is not None and t0 is None and self.cell._needs_t0():
+            raise ValueError(
+                f"Recurrence: got times without t0 for {name_of(self.cell)}, which holds each "
+                "input over the interval that ends at its stamp, so the first would be "
+                "discarded. Expected t0, the time at which the state holds."
+            )
+        schedule = make_schedule(self, self._plan(xs), lengths, mask, resets, times, t0)
+        return self._run(params, state, xs, schedule, **context)
+
+    @compiled
+    def _run(
+        self, params: Params, state: State, xs: Array, schedule: Schedule, **context: Any
+    ) -> tuple[Array, State]:
+        axes, axis = varying_axes((xs, schedule)), self._time_axis(xs)
+        state = vary(self._start(params, state, xs), axes)
+        initial = None if schedule.reset is None else self._start(params, None, xs)
+        xs = jnp.moveaxis(xs, axis, 0)
+        if schedule.keep is not None:
+            xs = select(schedule.keep, xs, jnp.zeros_like(xs))
+        own = {} if schedule.dt is None else {"dt": schedule.dt}
+        if "key" in context:
+            own["key"] = jax.random.split(context.pop("key"), len(xs))
+
+        sweep = Sweep(self.cell, params, initial, context)
+        steps = Steps(xs, schedule.keep, schedule.reset, own)
+        state, ys = scan(sweep, state, steps, self.reverse, self.checkpoint)
+
+        def arranged(y: Array) -> Array:
+            if not self.return_sequence:
+                return _or_nan(schedule.valid, _last_kept(y, schedule.keep, self.reverse))
+            valid = None if schedule.valid is None else schedule.valid[None]
+            return jnp.moveaxis(_or_nan(valid, y), 0, axis)
+
+        return jax.tree.map(arranged, ys), _or_nan(schedule.valid, state)
+
+    @compiled
+    def _start(self, params: Params, state: State, x: Array) -> State:
+        self._check_sequence(x)
+        axis = self._time_axis(x)
+        first = jax.lax.index_in_dim(x, 0, axis, keepdims=False) if x.shape[axis] else x.sum(axis)
+        return self.cell._start(params, state, first)
+
+    def _setup_state(self, params: Params) -> State:
+        return self.cell._setup_state(params)
+
+    def _keywords(self) -> frozenset[str]:
+        own = self.cell._keywords() | {"lengths", "mask", "resets"}
+        return own | {"times", "t0"} if "dt" in own else own
+
+    def _needs_t0(self) -> bool:
+        return self.cell._needs_t0()
+
+    def _time_axis(self, xs: Array) -> int:
+        return 0 if self.time_major else xs.ndim - 2
+
+    def _plan(self, xs: Array) -> Plan:
+        batch = xs.shape[1:-1] if self.time_major else xs.shape[:-2]
+        steps = xs.shape[self._time_axis(xs)]
+        return Plan(batch, steps, self.time_major, self.reverse, self.cell._needs_t0())
+
+    def _check_sequence(self, xs: Array) -> None:
+        check_array(self, "xs", xs)
+        # A chain may begin with a function that changes the size, so its layers check it.
+        size = vars(self.cell).get("input_size")
+        if xs.ndim < 2 or size not in (None, xs.shape[-1]):
+            axes = "T, *batch" if self.time_major else "*batch, T"
+            raise ValueError(
+                f"{self!r}: expected xs of shape ({axes}, {size or 'features'}), got {xs.shape}."
+            )
+
+
+def _last_kept(ys: Array, keep: Array | None, reverse: bool) -> Array:
+    """The output of the last kept step in the direction of travel; zeros if there is none."""
+    if keep is None:
+        return ys[0 if reverse else -1] if len(ys) else ys.sum(0)
+    last = keep & (jax.lax.cumsum(keep.astype(jnp.int32), 0, reverse=not reverse) == 1)
+    return select(last, ys, jnp.zeros_like(ys)).sum(0, dtype=ys.dtype)
+
+
+def _or_nan(valid: Array | None, tree: PyTree) -> PyTree:
+    if valid is None:
+        return tree
+    return jax.tree.map(lambda v: select(valid, v, jnp.nan) if is_inexact(v) else v, tree)

@@ -1,0 +1,161 @@
+"""Which steps of a sequence are kept, where it restarts, and how much time each step spans."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcells.core.checks import check_shape, is_traced, known, name_of
+from jaxcells.core.placement import widened
+from jaxcells.core.types import Shape
+
+
+class Schedule(NamedTuple):
+    """Arrays of shape `(T, *batch)`, in the order of the input. None where not asked for."""
+
+    keep: Array | None
+    reset: Array | None
+    dt: Array | None
+    valid: Array | None  # (*batch,): false for a sample with impossible lengths or times
+
+
+class Plan(NamedTuple):
+    """The static part of making a schedule."""
+
+    batch: Shape
+    steps: int
+    time_major: bool
+    reverse: bool
+    restart_at_t0: bool
+
+
+def make_schedule(
+    owner: object, plan: Plan, lengths: Any, mask: Any, resets: Any, times: Any, t0: Any
+) -> Schedule:
+    """Check the keywords of a sequence layer. Wrong values raise if they are concrete."""
+    if t0 is not None and times is None:
+        raise ValueError(f"{name_of(owner)}: got t0 without times; expected both or neither.")
+    full = (plan.steps, *plan.batch) if plan.time_major else (*plan.batch, plan.steps)
+    lengths = _checked(owner, "lengths", lengths, "iu", plan.batch)
+    mask = _checked(owner, "mask", mask, "b", full)
+    resets = _checked(owner, "resets", resets, "b", full)
+    times = _checked(owner, "times", times, "iuf", (plan.steps,), full)
+    t0 = _checked(owner, "t0", t0, "iuf", (), plan.batch)
+    if (values := known(lengths)) is not None and ((values < 0) | (values > plan.steps)).any():
+        raise ValueError(
+            f"{name_of(owner)}: expected lengths from 0 to T = {plan.steps}, "
+            f"got {values.min()} to {values.max()}."
+        )
+    if lengths is None and mask is None and resets is None and times is None:
+        return Schedule(None, None, None, None)
+
+    arrays = lengths, mask, resets, _exact_parts(times), _exact_parts(t0)
+    checkable = times is not None and not is_traced(arrays)
+    with jax.ensure_compile_time_eval() if checkable else contextlib.nullcontext():
+        schedule = _schedule(plan, *arrays)
+    if (valid := known(schedule.valid)) is None:
+        return schedule
+    if not valid.all():
+        side = "after the last" if plan.reverse else "before the first"
+        raise ValueError(
+            f"{name_of(owner)}: expected times that are finite and never decrease over the kept "
+            f"steps, with t0 at or {side} of them; got others for the sample at "
+            f"{tuple(np.argwhere(~valid)[0].tolist())}."
+        )
+    return schedule._replace(valid=None)
+
+
+def _checked(owner: object, name: str, value: Any, kinds: str, *shapes: Shape) -> Any:
+    if value is None:
+        return None
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    value = jnp.asarray(value) if on_device else np.asarray(value)
+    kind = "f" if jnp.issubdtype(value.dtype, jnp.floating) else value.dtype.kind
+    if kind not in kinds:
+        expected = {"b": "booleans", "iu": "integers", "iuf": "real numbers"}[kinds]
+        raise TypeError(f"{name_of(owner)}: expected {name} to be {expected}, got {value.dtype}.")
+    check_shape(owner, name, value, *shapes)
+    return value
+
+
+def _exact_parts(times: Any) -> Any:
+    """Times as terms that sum to them exactly, along a new last axis.
+
+    Without x64 a float64 stamp would be rounded on its way to the device. Three float32 terms hold
+    it whole, and differencing them term by term is as good as differencing in float64.
+    """
+    if times is None:
+        return None
+    if isinstance(times, jax.Array):
+        if jnp.issubdtype(times.dtype, jnp.floating):
+            return times.astype(widened(times.dtype))[..., None]
+        low = times % 4096 if times.dtype.itemsize > 2 else jnp.zeros_like(times)
+        return jnp.stack([times - low, low], -1).astype(float)
+    dtype, rest, parts = jax.dtypes.canonicalize_dtype(float), times.astype(np.longdouble), []
+    with np.errstate(invalid="ignore", over="ignore"):
+        for _ in range(3):
+            parts.append(np.asarray(rest).astype(dtype))
+            rest = rest - parts[-1]
+    return np.stack(parts, -1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _schedule(plan: Plan, lengths: Any, mask: Any, resets: Any, times: Any, t0: Any) -> Schedule:
+    rank = len(plan.batch)
+
+    def time_first(array: Array) -> Array:
+        return array if plan.time_major else jnp.moveaxis(array, rank, 0)
+
+    keep = None if mask is None else time_first(mask)
+    reset = None if resets is None else time_first(resets)
+    dt = valid = None
+    if lengths is not None:
+        lengths = lengths.astype(int)
+        within = jnp.arange(plan.steps).reshape(-1, *[1] * rank) < lengths[None]
+        keep = within if keep is None else keep & within
+        valid = (lengths >= 0) & (lengths <= plan.steps)
+    if reset is not None and keep is not None:
+        reset &= keep
+    if times is not None:
+        shared = times.ndim == 2 and rank > 0
+        stamps = jnp.expand_dims(times, range(1, rank + 1)) if shared else time_first(times)
+        dt = _gaps(plan, stamps, t0, keep, reset)
+        good = (dt >= 0) & jnp.isfinite(dt)
+        dt = jnp.where(good, dt, 0)
+        valid = good.all(0) if valid is None else valid & good.all(0)
+    return Schedule(keep, reset, dt, valid)
+
+
+def _gaps(
+    plan: Plan, stamps: Array, t0: Array | None, keep: Array | None, reset: Array | None
+) -> Array:
+    """The time since the previous kept step, in the direction of travel; 0 at dropped steps."""
+    shape = (plan.steps, *plan.batch)
+    keep = jnp.ones(shape, bool) if keep is None else keep
+    fresh = jnp.zeros(shape, bool) if reset is None else reset
+    stamps = jnp.where(keep[..., None], stamps, 0)
+    if t0 is not None:
+        terms, dtype = max(stamps.shape[-1], t0.shape[-1]), widened(stamps.dtype, t0.dtype)
+        stamps, t0 = (
+            jnp.pad(a.astype(dtype), [(0, 0)] * (a.ndim - 1) + [(0, terms - a.shape[-1])])
+            for a in (stamps, t0)
+        )
+        t0 = jax.lax.broadcast_to_rank(t0, stamps.ndim)
+
+    def latest(earlier: Any, later: Any) -> Any:
+        return earlier[0] | later[0], jnp.where(later[0][..., None], later[1], earlier[1])
+
+    if plan.reverse:
+        keep, fresh, stamps = keep[::-1], fresh[::-1], stamps[::-1]
+    seen, last = jax.lax.associative_scan(latest, (keep, stamps)) if plan.steps else (keep, stamps)
+    seen = jnp.concatenate([jnp.zeros_like(seen[:1]), seen[:-1]])
+    last = jnp.concatenate([last[:1], last[:-1]])
+    first = stamps if t0 is None else t0
+    previous = jnp.where(seen[..., None], last, first)
+    previous = jnp.where(fresh[..., None], first if plan.restart_at_t0 else stamps, previous)
+    gaps = jnp.where(keep, (stamps - previous).sum(-1), 0)
+    return -gaps[::-1] if plan.reverse else gaps
