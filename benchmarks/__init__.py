@@ -1,0 +1,1 @@
+"""Speed comparisons. Run each from the root of the repository, with `python -m`."""

@@ -1,0 +1,1 @@
+"""Stiff solves beside other solvers, at equal achieved error."""
