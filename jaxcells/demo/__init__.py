@@ -1,0 +1,1 @@
+"""The job behind `python -m jaxcells`: a stiff LSTM learns to tell nine speakers apart."""

@@ -1,0 +1,41 @@
+"""A continuous-time LSTM that names the speaker. Time is measured in frames."""
+
+import jax
+import numpy as np
+from jax import Array
+
+import jaxcells as jc
+from jaxcells.core.types import Params
+from jaxcells.demo.data import CHANNELS, SPEAKERS, Recordings
+
+UNITS = 24
+STEPS_PER_FRAME = 3
+
+# Time constants that span four decades make the field stiff. The memory cells are the slow ones:
+# a fast c integrates its input many times in a frame, and training then diverges.
+FIELD = jc.Relaxation(
+    jc.LSTMCell(CHANNELS, UNITS),
+    tau=jc.LSTMState(h=np.logspace(-3, 0, UNITS), c=np.logspace(0, 1, UNITS)),
+    train_tau=True,
+)
+CELL = jc.ODECell(FIELD, method=jc.Rosenbrock23(), fixed_steps=STEPS_PER_FRAME)
+RNN = jc.Recurrence(CELL)
+READOUT = jc.Dense(UNITS, SPEAKERS)
+
+
+@jax.jit
+def init(key: Array) -> Params:
+    """Draw the params of the field and of the readout."""
+    field_key, readout_key = jax.random.split(key)
+    return {"field": jc.setup(field_key, RNN)[0], "readout": jc.setup(readout_key, READOUT)[0]}
+
+
+def logits(params: Params, batch: Recordings) -> Array:
+    """A score for each utterance and speaker, read from the mean of `h` over the frames."""
+    hs, _ = RNN(params["field"], None, batch.frames, lengths=batch.lengths)
+    return READOUT(params["readout"], None, hs.sum(1) / batch.lengths[:, None])[0]
+
+
+def time_constants(params: Params) -> dict[str, np.ndarray]:
+    """τ of each unit, for `h` and for `c`."""
+    return {name: np.exp(np.asarray(log)) for name, log in params["field"]["log_tau"].items()}
