@@ -16,17 +16,18 @@ def main() -> None:
     """Print a table for each problem, then the speed-ups."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stiff", description=__doc__)
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
-    parser.add_argument("--seed", type=int, default=0, help="of random weights (default: 0)")
     parser.add_argument(
-        "--budget", type=float, default=10.0, help="seconds of timing a problem (default: 10)"
+        "--seeds", nargs="+", type=int, default=[0, 1, 2], help="of random weights (default: 0 1 2)"
+    )
+    parser.add_argument(
+        "--budget", type=float, default=6.0, help="seconds of timing a problem (default: 6)"
     )
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
 
     print(timing.environment(*sorted({solver.library for solver in SOLVERS} - {OURS})))
     results = {}
-    for name in options.problems:
-        problem = PROBLEMS[name](options.seed)
+    for problem in (p for name in options.problems for p in PROBLEMS[name](options.seeds)):
         print(f"\n{problem.name}\n", flush=True)
         curves = [c for solver in SOLVERS for c in compare.sweep(problem, solver, min(TARGETS))]
         results[problem.name] = compare.best_costs(curves, TARGETS, options.budget)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -88,7 +88,7 @@ def stiff_lstm(hidden_size: int, seed: int) -> Problem:
         return Form(f, xp.zeros(2 * hidden_size), tuple(map(xp.asarray, weights)))
 
     return Problem(
-        name=f"stiff LSTM, H={hidden_size}",
+        name=f"stiff LSTM, H={hidden_size}, seed {seed}",
         end=5.0,
         scale=0.1,
         numpy=written_in(np, expit),
@@ -97,5 +97,7 @@ def stiff_lstm(hidden_size: int, seed: int) -> Problem:
     )
 
 
-# Each makes its problem from a seed.
-PROBLEMS: dict[str, Callable[[int], Problem]] = {"lstm8": functools.partial(stiff_lstm, 8)}
+# Each takes the seeds. A random problem gives one instance for each, and a fixed one ignores them.
+PROBLEMS: dict[str, Callable[[Sequence[int]], list[Problem]]] = {
+    "lstm8": lambda seeds: [stiff_lstm(8, seed) for seed in seeds],
+}
