@@ -66,7 +66,14 @@ def _report_steps(params: Params, test: data.Recordings) -> Work:
     if np.isfinite(explicit.hs).all():
         gap = (own.hs - explicit.hs)[test.real]
         print(f"  Tsit5, explicit and adaptive:          {_tally(explicit, frames)}")
-        print(f"  their h differ by {np.sqrt(np.mean(gap**2)):.1e} (root mean square)")
+        first, second = (
+            np.argmax(np.asarray(model.read_out(params, work.hs, test.lengths)), 1)
+            for work in (own, explicit)
+        )
+        print(
+            f"  the two differ in h by {np.sqrt(np.mean(gap**2)):.2g} (RMS), and name the same "
+            f"speaker for {np.sum(first == second)} of {len(first)} series"
+        )
     else:
         print("  Tsit5, explicit and adaptive:          did not finish")
     return own

@@ -12,7 +12,7 @@ UNITS = 24
 STEPS_PER_FRAME = 3
 
 # Time constants that span four decades make the field stiff. The memory cells are the slow ones:
-# a fast c integrates its input many times in a frame, and training then diverges.
+# a fast c would add up its input many times in a frame.
 FIELD = jc.Relaxation(
     jc.LSTMCell(CHANNELS, UNITS),
     tau=jc.LSTMState(h=np.logspace(-3, 0, UNITS), c=np.logspace(0, 1, UNITS)),
@@ -31,9 +31,15 @@ def init(key: Array) -> Params:
 
 
 def logits(params: Params, batch: Recordings) -> Array:
-    """A score for each utterance and speaker, read from the mean of `h` over the frames."""
+    """A score for each utterance and speaker."""
     hs, _ = RNN(params["field"], None, batch.frames, lengths=batch.lengths)
-    return READOUT(params["readout"], None, hs.sum(1) / batch.lengths[:, None])[0]
+    return read_out(params, hs, batch.lengths)
+
+
+@jax.jit
+def read_out(params: Params, hs: Array, lengths: Array) -> Array:
+    """The scores, from the mean of `h` over the frames; `hs` is zero on the padding."""
+    return READOUT(params["readout"], None, hs.sum(1) / lengths[:, None])[0]
 
 
 def time_constants(params: Params) -> dict[str, np.ndarray]:

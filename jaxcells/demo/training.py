@@ -12,7 +12,7 @@ from jaxcells.core.types import Params
 from jaxcells.demo import model
 from jaxcells.demo.data import SPEAKERS, Recordings
 
-# Chosen on thirds held out of the training split; the test split played no part.
+# Chosen with a third of the training split held out; the test split played no part.
 EPOCHS = 25
 BATCH_SIZE = 27
 LEARNING_RATE = 1e-2
