@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcells.core.types import PyTree, Shape
@@ -78,6 +79,30 @@ def check_shape(owner: object, name: str, value: Any, *allowed: Shape) -> None:
         raise ValueError(
             f"{name_of(owner)}: expected {name} of shape {expected}, got {np.shape(value)}."
         )
+
+
+def checked_array(owner: object, name: str, value: Any, kinds: str, *shapes: Shape) -> Any:
+    """A number, list or array as an array of one of the NumPy `kinds` and one of the `shapes`.
+
+    What is on the host stays there, with its precision. None stays None.
+    """
+    if value is None:
+        return None
+    if not isinstance(value, jax.Array):
+        on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+        value = jnp.asarray(value) if on_device else np.asarray(value)
+    kind = "f" if jnp.issubdtype(value.dtype, jnp.floating) else value.dtype.kind
+    if kind not in kinds:
+        expected = {"b": "booleans", "iu": "integers", "iuf": "real numbers"}[kinds]
+        raise TypeError(f"{name_of(owner)}: expected {name} to be {expected}, got {value.dtype}.")
+    check_shape(owner, name, value, *shapes)
+    return value
+
+
+def same_structure(first: PyTree, second: PyTree) -> bool:
+    """Whether two pytrees differ in their leaves at most."""
+    structure: Any = jax.tree.structure(first)
+    return structure == jax.tree.structure(second)
 
 
 def leaf_shapes(tree: PyTree) -> dict[str, Shape]:

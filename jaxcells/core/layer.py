@@ -1,5 +1,6 @@
 """The layer protocol and `setup`."""
 
+import dataclasses
 import functools
 import inspect
 from abc import ABC, abstractmethod
@@ -11,11 +12,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.core.checks import check_params, leaf_shapes, name_of
+from jaxcells.core.pickling import packed, unpacked
 from jaxcells.core.types import DType, Params, Shape, State
 
 
 class Component(ABC):
     """What layers and fields share: a hashable description that makes params and a state."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # An inherited dataclass comparison would overlook what a new `__init__` stores, and layers
+        # that compare equal share a compilation.
+        if dataclasses.is_dataclass(cls) and "__init__" in vars(cls) and "__eq__" not in vars(cls):
+            for name in {"__eq__", "__hash__"} - vars(cls).keys():
+                setattr(cls, name, getattr(Component, name))
 
     @abstractmethod
     def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
@@ -29,7 +39,7 @@ class Component(ABC):
         """The context keywords that a call takes."""
         return frozenset()
 
-    def _start(self, params: Params, state: State, x: Array) -> State:
+    def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
         """The state that a call on `x` starts from, of the very type that the call returns."""
         return self.init_state(params, x) if state is None else state
 
@@ -39,6 +49,12 @@ class Component(ABC):
 
     def _check_params(self, params: Params) -> None:
         check_params(self, params, _param_shapes(self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: packed(value) for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: unpacked(value) for name, value in state.items()})
 
     # Dataclasses replace the three methods below. They serve subclasses that are plain classes.
 
@@ -151,6 +167,13 @@ def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def wrapper(self: Any, *args: Any, **context: Any) -> Any:
+        try:
+            hash(self)
+        except TypeError as error:
+            raise TypeError(
+                f"{name_of(self)}: expected a hashable layer, got one that is not ({error}). "
+                "Declare a dataclass with frozen=True, and store lists and arrays as tuples."
+            ) from None
         flags = {name: value for name, value in context.items() if isinstance(value, bool | str)}
         arrays = {name: value for name, value in context.items() if name not in flags}
         return jitted(self, tuple(sorted(flags.items())), *args, **arrays)

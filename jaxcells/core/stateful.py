@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.checks import check_features, check_shape, leaf_shapes, name_of
+from jaxcells.core.checks import check_features, checked_array, leaf_shapes, name_of, same_structure
 from jaxcells.core.layer import Component, compiled
 from jaxcells.core.placement import (
     cast,
@@ -59,7 +59,7 @@ class Stateful(Component):
         dtype = _call_dtype(params, state, x, sample)
         return cast(params, dtype), _conform(params, state, x, sample, dtype), x.astype(dtype)
 
-    def _start(self, params: Params, state: State, x: Array) -> State:
+    def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
         return self._prepare(params, state, x)[1]
 
     def _each_sample(
@@ -72,13 +72,14 @@ class Stateful(Component):
     ) -> PyTree:
         """Map `function(params, state, x, **context)`, written for one sample, over the batch."""
         batch = x.shape[:-1]
-        shared, own = dict(context), {}
+        shared = dict(context)
+        own: dict[str, Array] = {}
         if "dt" in self._keywords():
             shared.setdefault("dt", 1.0)
         for name in ("dt", "t"):
             if name in shared:
-                check_shape(self, name, shared[name], (), batch)
-                shared[name] = self._as_time(shared[name], x)
+                time = checked_array(self, name, shared[name], "iuf", (), batch)
+                shared[name] = self._as_time(time, x)
                 if shared[name].ndim:
                     own[name] = place(shared.pop(name), (), x)
         if "key" in shared and batch:
@@ -97,8 +98,7 @@ class Stateful(Component):
 
     def _like_state(self, method: str, result: State, state: State) -> State:
         """Require of a subclass's result the structure and shapes of the state, and cast it."""
-        same = jax.tree.structure(result) == jax.tree.structure(state)
-        if not same or leaf_shapes(result) != leaf_shapes(state):
+        if not same_structure(result, state) or leaf_shapes(result) != leaf_shapes(state):
             raise ValueError(
                 f"{name_of(self)}.{method}: expected a state shaped "
                 f"{jax.tree.map(jnp.shape, state)}, got {jax.tree.map(jnp.shape, result)}."
@@ -168,7 +168,7 @@ def _conform(params: Params, state: State, x: Array, sample: State, dtype: DType
 
 
 def _check_state(owner: Stateful, state: State, sample: State, x: Array) -> None:
-    if jax.tree.structure(state) != jax.tree.structure(sample):
+    if not same_structure(state, sample):
         raise TypeError(
             f"{name_of(owner)}: expected the state as {_outline(sample)}, got {_outline(state)}."
             + (

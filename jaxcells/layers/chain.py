@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxcells.core.layer import Layer, checked_context, compiled
+from jaxcells.core.layer import Layer, checked_context, compiled, context_for
 from jaxcells.core.types import Params, State
 from jaxcells.layers.container import Container, child_context
 from jaxcells.layers.stateless import as_layer
@@ -56,13 +56,14 @@ class Chain(Container):
         return {f"layer_{i}": as_layer(self, layer) for i, layer in enumerate(self.layers)}
 
     @compiled
-    def _start(self, params: Params, state: State, x: Array) -> State:
+    def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
         # Each state takes its shape, dtype and place from that layer's own input. The compiler
         # drops the calls that only show what this input is.
         parts, states = self._parts(params, state), {}
         stateful = [jax.tree.leaves(jax.eval_shape(c.init_state, own)) for _, c, own, _ in parts]
         for index, (name, child, own, start) in enumerate(parts):
-            states[name] = child._start(own, start, x)
+            taken = context_for(child, context)
+            states[name] = child._start(own, start, x, **taken)
             if any(stateful[index + 1 :]):
-                x = child(own, states[name], x)[0]
+                x = child(own, states[name], x, **taken)[0]
         return states

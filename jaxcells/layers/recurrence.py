@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.core.checks import check_array, check_flag, name_of
-from jaxcells.core.layer import Layer, checked_context, compiled
+from jaxcells.core.layer import Layer, checked_context, compiled, context_for
 from jaxcells.core.placement import is_inexact, select, vary, varying_axes
 from jaxcells.core.types import DType, Params, PyTree, State
 from jaxcells.layers.scan import scan
@@ -59,7 +59,7 @@ class Recurrence(Layer):
         """The cell's initial state: of one sample, or batched and placed for the sequences `x`."""
         return self.cell.init_state(params) if x is None else self._start(params, None, x)
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self,
         params: Params,
         state: State,
@@ -109,8 +109,8 @@ class Recurrence(Layer):
         self, params: Params, state: State, xs: Array, schedule: Schedule, **context: Any
     ) -> tuple[Array, State]:
         axes, axis = varying_axes((xs, schedule)), self._time_axis(xs)
-        state = vary(self._start(params, state, xs), axes)
-        initial = None if schedule.reset is None else self._start(params, None, xs)
+        state = vary(self._start(params, state, xs, **context), axes)
+        initial = None if schedule.reset is None else self._start(params, None, xs, **context)
         xs = jnp.moveaxis(xs, axis, 0)
         if schedule.keep is not None:
             xs = select(schedule.keep, xs, jnp.zeros_like(xs))
@@ -131,11 +131,11 @@ class Recurrence(Layer):
         return jax.tree.map(arranged, ys), _or_nan(schedule.valid, state)
 
     @compiled
-    def _start(self, params: Params, state: State, x: Array) -> State:
+    def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
         self._check_sequence(x)
         axis = self._time_axis(x)
         first = jax.lax.index_in_dim(x, 0, axis, keepdims=False) if x.shape[axis] else x.sum(axis)
-        return self.cell._start(params, state, first)
+        return self.cell._start(params, state, first, **context_for(self.cell, context))
 
     def _setup_state(self, params: Params) -> State:
         return self.cell._setup_state(params)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells.core.checks import check_shape, is_traced, known, name_of
+from jaxcells.core.checks import checked_array, is_traced, known, name_of
 from jaxcells.core.placement import widened
 from jaxcells.core.types import Shape
 
@@ -40,11 +40,11 @@ def make_schedule(
     if t0 is not None and times is None:
         raise ValueError(f"{name_of(owner)}: got t0 without times; expected both or neither.")
     full = (plan.steps, *plan.batch) if plan.time_major else (*plan.batch, plan.steps)
-    lengths = _checked(owner, "lengths", lengths, "iu", plan.batch)
-    mask = _checked(owner, "mask", mask, "b", full)
-    resets = _checked(owner, "resets", resets, "b", full)
-    times = _checked(owner, "times", times, "iuf", (plan.steps,), full)
-    t0 = _checked(owner, "t0", t0, "iuf", (), plan.batch)
+    lengths = checked_array(owner, "lengths", lengths, "iu", plan.batch)
+    mask = checked_array(owner, "mask", mask, "b", full)
+    resets = checked_array(owner, "resets", resets, "b", full)
+    times = checked_array(owner, "times", times, "iuf", (plan.steps,), full)
+    t0 = checked_array(owner, "t0", t0, "iuf", (), plan.batch)
     if (values := known(lengths)) is not None and ((values < 0) | (values > plan.steps)).any():
         raise ValueError(
             f"{name_of(owner)}: expected lengths from 0 to T = {plan.steps}, "
@@ -53,10 +53,10 @@ def make_schedule(
     if lengths is None and mask is None and resets is None and times is None:
         return Schedule(None, None, None, None)
 
-    arrays = lengths, mask, resets, _exact_parts(times), _exact_parts(t0)
-    checkable = times is not None and not is_traced(arrays)
-    with jax.ensure_compile_time_eval() if checkable else contextlib.nullcontext():
-        schedule = _schedule(plan, *arrays)
+    # Concrete stamps are worked on at once, even inside `jit`, so that bad ones can raise.
+    checkable = times is not None and not is_traced((lengths, mask, resets, times, t0))
+    with jax.core.eval_context() if checkable else contextlib.nullcontext():
+        schedule = _schedule(plan, lengths, mask, resets, _exact_parts(times), _exact_parts(t0))
     if (valid := known(schedule.valid)) is None:
         return schedule
     if not valid.all():
@@ -69,19 +69,6 @@ def make_schedule(
     return schedule._replace(valid=None)
 
 
-def _checked(owner: object, name: str, value: Any, kinds: str, *shapes: Shape) -> Any:
-    if value is None:
-        return None
-    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
-    value = jnp.asarray(value) if on_device else np.asarray(value)
-    kind = "f" if jnp.issubdtype(value.dtype, jnp.floating) else value.dtype.kind
-    if kind not in kinds:
-        expected = {"b": "booleans", "iu": "integers", "iuf": "real numbers"}[kinds]
-        raise TypeError(f"{name_of(owner)}: expected {name} to be {expected}, got {value.dtype}.")
-    check_shape(owner, name, value, *shapes)
-    return value
-
-
 def _exact_parts(times: Any) -> Any:
     """Times as terms that sum to them exactly, along a new last axis.
 
@@ -91,16 +78,21 @@ def _exact_parts(times: Any) -> Any:
     if times is None:
         return None
     if isinstance(times, jax.Array):
-        if jnp.issubdtype(times.dtype, jnp.floating):
-            return times.astype(widened(times.dtype))[..., None]
-        low = times % 4096 if times.dtype.itemsize > 2 else jnp.zeros_like(times)
-        return jnp.stack([times - low, low], -1).astype(float)
+        return _parts_on_device(times)
     dtype, rest, parts = jax.dtypes.canonicalize_dtype(float), times.astype(np.longdouble), []
     with np.errstate(invalid="ignore", over="ignore"):
         for _ in range(3):
             parts.append(np.asarray(rest).astype(dtype))
             rest = rest - parts[-1]
     return np.stack(parts, -1)
+
+
+@jax.jit
+def _parts_on_device(times: Array) -> Array:
+    if jnp.issubdtype(times.dtype, jnp.floating):
+        return times.astype(widened(times.dtype))[..., None]
+    low = times % 4096 if times.dtype.itemsize > 2 else jnp.zeros_like(times)
+    return jnp.stack([times - low, low], -1).astype(float)
 
 
 @functools.partial(jax.jit, static_argnums=0)
