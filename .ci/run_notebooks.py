@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def execute(notebook: nbformat.NotebookNode, quick: bool) -> None:
-    """Run every cell in an empty folder. An error in a cell raises."""
+    """Run every cell in a temporary folder. An error in a cell raises."""
     # With no folders to search, a user's own "python3" kernel cannot replace this interpreter.
     kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
     client = NotebookClient(
@@ -31,6 +31,8 @@ def execute(notebook: nbformat.NotebookNode, quick: bool) -> None:
     if quick:
         env["JAXCELLS_QUICK"] = "1"
     with tempfile.TemporaryDirectory() as folder:
+        if os.name == "posix":  # socket files instead of open ports
+            kernel.transport, kernel.ip = "ipc", os.path.join(folder, "kernel")
         client.execute(cwd=folder, env=env, cleanup_kc=True)
 
 
