@@ -1,5 +1,8 @@
 """The placement rule: what the library creates follows the input's device, sharding and dtype."""
 
+import functools
+import operator
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -67,9 +70,26 @@ def select(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
 
     def one(a: Array, b: Array) -> Array:
         rank = max(jnp.ndim(a), jnp.ndim(b))
-        return jnp.where(jnp.expand_dims(mask, range(mask.ndim, rank)), a, b)
+        return jnp.where(*_sharded_alike(jnp.expand_dims(mask, range(mask.ndim, rank)), a, b))
 
     return jax.tree.map(one, chosen, other)
+
+
+def _sharded_alike(*arrays: Array) -> tuple[Array, ...]:
+    """On an explicit mesh, shard each array along every axis that any of them is sharded along.
+
+    Arithmetic does so itself, but `jnp.where` refuses a whole array beside a sharded one.
+    """
+    if not any(any(jax.typeof(array).sharding.spec) for array in arrays):
+        return arrays
+    joint = jax.typeof(functools.reduce(operator.or_, (jnp.zeros_like(a, bool) for a in arrays)))
+
+    def one(array: Array) -> Array:
+        if jnp.shape(array) != joint.shape or jax.typeof(array).sharding == joint.sharding:
+            return array
+        return jax.sharding.reshard(array, joint.sharding)
+
+    return tuple(map(one, arrays))
 
 
 def place(leaf: Array, sample: Shape, x: Array) -> Array:

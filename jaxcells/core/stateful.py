@@ -83,7 +83,7 @@ class Stateful(Component):
                 if shared[name].ndim:
                     own[name] = place(shared.pop(name), (), x)
         if "key" in shared and batch:
-            own["key"] = jax.random.split(shared.pop("key"), batch)
+            own["key"] = _key_for_each(shared.pop("key"), x)
 
         def one(state: State, x: Array, own: dict[str, Array]) -> PyTree:
             return function(params, state, x, **shared, **own)
@@ -146,6 +146,16 @@ def _batched_and_placed(written: Callable[..., State]) -> Callable[..., State]:
     return init_state
 
 
+def _key_for_each(key: Array, x: Array) -> Array:
+    """One key for each sample, placed like `x`."""
+    keys = jax.random.split(key, x.shape[:-1])
+    data = jax.random.key_data(keys)
+    data = place(data, data.shape[x.ndim - 1 :], x)
+    if jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys))
+    return data
+
+
 def _call_dtype(params: Params, state: State, x: Array, sample: State) -> DType:
     """Promote params, state and x. A state that is always complex lends only its precision."""
     parts = []
@@ -174,7 +184,7 @@ def _check_state(owner: Stateful, state: State, sample: State, x: Array) -> None
             + (
                 " Name its parts: libraries order them differently (Flax carries (c, h), "
                 "PyTorch (h, c))."
-                if type(state) in (tuple, list)
+                if type(state) in (tuple, list) and hasattr(sample, "_fields")
                 else ""
             )
         )

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells.core.checks import checked_array, is_traced, known, name_of
-from jaxcells.core.placement import widened
+from jaxcells.core.placement import select, widened
 from jaxcells.core.types import Shape
 
 
@@ -129,7 +129,8 @@ def _gaps(
     shape = (plan.steps, *plan.batch)
     keep = jnp.ones(shape, bool) if keep is None else keep
     fresh = jnp.zeros(shape, bool) if reset is None else reset
-    stamps = jnp.where(keep[..., None], stamps, 0)
+    stamps = select(keep, stamps, 0)
+    keep |= jnp.zeros_like(stamps[..., 0], bool)  # Now both are sharded alike.
     if t0 is not None:
         terms, dtype = max(stamps.shape[-1], t0.shape[-1]), widened(stamps.dtype, t0.dtype)
         stamps, t0 = (
@@ -147,7 +148,7 @@ def _gaps(
     seen = jnp.concatenate([jnp.zeros_like(seen[:1]), seen[:-1]])
     last = jnp.concatenate([last[:1], last[:-1]])
     first = stamps if t0 is None else t0
-    previous = jnp.where(seen[..., None], last, first)
-    previous = jnp.where(fresh[..., None], first if plan.restart_at_t0 else stamps, previous)
-    gaps = jnp.where(keep, (stamps - previous).sum(-1), 0)
+    previous = select(seen, last, first)
+    previous = select(fresh, first if plan.restart_at_t0 else stamps, previous)
+    gaps = select(keep, (stamps - previous).sum(-1), 0)
     return -gaps[::-1] if plan.reverse else gaps

@@ -79,6 +79,39 @@ def test_the_state_is_sharded_like_the_input():
         assert all(a.sharding.is_equivalent_to(rows, a.ndim) for a in jax.tree.leaves(results))
 
 
+@pytest.mark.parametrize("sharded", ["xs", "xs state", "xs times", "xs lengths", "xs t0 resets"])
+def test_whole_arrays_go_with_sharded_ones(sharded):
+    rnn = jc.Recurrence(Leaky(2, 3))
+    mesh = jax.make_mesh((4,), ("batch",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    rows = NamedSharding(mesh, P("batch"))
+    arrays = {
+        "state": normal(4, 3),
+        "xs": normal(4, 3, 2),
+        "lengths": np.array([3, 0, 1, 2]),
+        "resets": normal(4, 3) > 0,
+        "times": np.arange(12.0).reshape(4, 3),
+        "t0": np.zeros(4),
+    }
+    arrays |= {name: jax.device_put(arrays[name], rows) for name in sharded.split()}
+    with jax.set_mesh(mesh):
+        results = jax.jit(rnn).trace(random_params(rnn), **arrays).out_info
+    assert [result.sharding.spec[0] for result in results] == ["batch", "batch"]
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_key_goes_with_a_sharded_input(make_key):
+    class Noisy(Leaky):
+        def step(self, params, state, x, *, key):
+            return jax.random.normal(key), state
+
+    cell = Noisy(2, 3)
+    mesh = jax.make_mesh((4,), ("batch",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(normal(4, 2), P("batch"))
+        y, _ = jax.jit(cell).trace(random_params(cell), None, x, key=make_key(0)).out_info
+    assert y.sharding.spec == P("batch")
+
+
 @pytest.mark.parametrize(
     ("of_params", "of_x", "expected"),
     [
