@@ -76,7 +76,7 @@ class Relaxation(Field):
     def derivative(self, params: Params, state: State, x: Array, **context: Any) -> State:
         """The rate of change of the state."""
         target = self.cell(params.get("cell", {}), state, x, **context)[1]
-        rates = jax.tree.structure(state).unflatten(self._rates(params, state))
+        rates = jax.tree.unflatten(jax.tree.structure(state), self._rates(params, state))
         return jax.tree.map(lambda new, old, rate: (new - old) * rate, target, state, rates)
 
     def _jacobian(self, params: Params, state: State, x: Array) -> Any:
@@ -111,6 +111,7 @@ class Relaxation(Field):
     @property
     def _taus(self) -> list[np.ndarray]:
         """τ of each unit, for each leaf of the state."""
+        structure: Any
         tau, (models, structure) = thawed_tree(self.tau), jax.tree.flatten(self._sample)
         if not models:
             raise TypeError(f"Relaxation: expected a cell with a state, got {self.cell!r}.")

@@ -70,8 +70,8 @@ class SolvingCell(Cell):
         if (index := first_failure(y, x.ndim - 1, self.solve_options)) is not None:
             # A compiled batch cannot raise, so run that sample on its own to hear why it failed.
             params, state, x = self._prepare(params, state, jnp.asarray(x))
-            dt = jnp.broadcast_to(self._as_time(1.0 if dt is None else dt, x), x.shape[:-1])
-            state, x, dt = jax.tree.map(lambda leaf: leaf[index], (state, x, dt))
+            spans = jnp.broadcast_to(self._as_time(1.0 if dt is None else dt, x), x.shape[:-1])
+            state, x, dt = jax.tree.map(lambda leaf: leaf[index], (state, x, spans))
             self.step(params, state, x, **checked_context(self, context) | {"dt": dt})
         return y, after
 

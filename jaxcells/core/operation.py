@@ -41,7 +41,7 @@ class Operation(ABC):
         with jax.default_matmul_precision("highest"):
             jaxpr, shapes = jax.make_jaxpr(lambda *args: self.run(*args), return_shape=True)(*args)
         results = _primitive.bind(*args, operation=self, jaxpr=jaxpr)
-        return jax.tree.structure(shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -65,7 +65,7 @@ class Linear(Operation):
     def run(self, *args: Array) -> Arrays:
         return self.forward.fast(args[: self.fixed], args[self.fixed :])
 
-    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
         moved = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
 
         def function(values: dict[int, Array]) -> Arrays:

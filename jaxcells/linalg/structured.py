@@ -52,7 +52,7 @@ class UnitJacobian(NamedTuple):
         def along(index: int) -> list[Array]:
             def moved(value: Array) -> list[Array]:
                 values = [*inputs[:index], value, *inputs[index + 1 :]]
-                state = structure.unflatten(values[: len(parts)])
+                state = jax.tree.unflatten(structure, values[: len(parts)])
                 return jax.tree.leaves(update(state, jnp.concatenate(values[len(parts) :])))
 
             return jax.jvp(moved, (inputs[index],), (jnp.ones_like(inputs[index]),))[1]

@@ -75,7 +75,7 @@ class Adaptive(Stepper):
         report = Report(
             last.reason, point.accepted, last.rejected, point.elapsed, growth(problem.y0, point.y)
         )
-        tape = last.tape and last.tape._replace(count=jnp.where(report.ok, point.accepted, 0))
+        tape = last.tape and last.tape._replace(steps=jnp.where(report.ok, point.accepted, 0))
         return Values(point.y, last.segments), report, tape
 
     def _first(self, problem: Problem, directions: Directions | None, probe_y: Array) -> _Carry:
@@ -164,7 +164,7 @@ class Adaptive(Stepper):
 
         state, probe = (point.y, point.slope), point.probe
         if directions is None or probe is None:
-            step, probe_error = step_from(problem, state), 0.0
+            step, probe_error = step_from(problem, state), jnp.zeros_like(end)
         else:
             step, tangent = directions.jvp(step_from, problem, state, (probe.y, probe.slope))
             # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
@@ -179,7 +179,7 @@ class Adaptive(Stepper):
 
     def retake(self, problem: Problem, tape: Tape, index: Array, values: Values) -> Values:
         # An idle member of a batch takes an empty step from its start, which is sure to be finite.
-        active = index < tape.count
+        active = index < tape.steps
         start, end = (jnp.where(active, row(tape.times, index + i), 0) for i in (0, 1))
         y = jnp.where(active, values.y, problem.y0)
         # Recorded times are constants, except for the user's own, which carry derivatives.

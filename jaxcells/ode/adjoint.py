@@ -56,7 +56,7 @@ class _Path(NamedTuple):
     segments: Array
     ends: Array  # of each segment but the last; infinite from there on
 
-    def __call__(self, elapsed: Array) -> Array:
+    def at(self, elapsed: Array) -> Array:
         segment = self.segments[count_up_to(self.ends, elapsed)]
         return dense.evaluate(segment, elapsed, len(self.problem.y0))
 
@@ -70,11 +70,10 @@ def _forward(stepper: Adaptive, marked: Any) -> tuple[Any, Any]:
     moved = _Moved(tuple(i for i, value in enumerate(marked.constants) if value.perturbed))
     problem = custom_vjp_primal_tree_values(marked)
     values, report, _ = dataclasses.replace(stepper, keep_all=True).solve(problem, None)
-    assert values.saved is not None
     inner = jnp.arange(1, len(values.saved)) < report.accepted
     path = _Path(problem, values.saved, jnp.where(inner, values.saved[1:, 0], jnp.inf))
     reached = (problem.saves <= report.elapsed) & (report.accepted > 0)
-    return (jax.vmap(path)(problem.saves), reached, report), (path, report.ok, moved)
+    return (jax.vmap(path.at)(problem.saves), reached, report), (path, report.ok, moved)
 
 
 class _TriangularJacobian(NamedTuple):
@@ -112,7 +111,9 @@ class _AdjointEquation:
                 system = self.forward.system(problem._replace(constants=filled), elapsed)
                 return system.rhs(problem.time(elapsed), y)
 
-            pullback = jax.vjp(slope, path(elapsed), [problem.constants[i] for i in self.moved])[1]
+            pullback = jax.vjp(slope, path.at(elapsed), [problem.constants[i] for i in self.moved])[
+                1
+            ]
             of_y, of_constants = pullback(-problem.direction * z[:size])
             if not self.moved:
                 return of_y
@@ -120,7 +121,7 @@ class _AdjointEquation:
 
         def jacobian(elapsed: Array, z: Array) -> _TriangularJacobian:
             system = self.forward.system(problem, elapsed)
-            matrix = system.jacobian(problem.time(elapsed), path(elapsed)).matrix()
+            matrix = system.jacobian(problem.time(elapsed), path.at(elapsed)).matrix()
             block = DenseJacobian(-problem.direction * matrix.T)
             return _TriangularJacobian(block, functools.partial(rhs, elapsed))
 
@@ -166,7 +167,7 @@ def _backward(stepper: Adaptive, residuals: Any, cotangents: Any) -> tuple[PyTre
     z = jnp.zeros_like(problem.y0, shape=(size + layout.size,))
     z = unit * jax.lax.scan(interval, z, pieces, reverse=True)[0]
 
-    of_saves = jax.vjp(jax.vmap(path), problem.saves)[1](given)[0]
+    of_saves = jax.vjp(jax.vmap(path.at), problem.saves)[1](given)[0]
     # Moving the origin with the saves held in place is the same as moving y0 against the flow.
     slope = stepper.system(problem, jnp.zeros_like(problem.origin)).rhs(problem.origin, problem.y0)
     of_origin = problem.direction * of_saves.sum() - z[:size] @ slope

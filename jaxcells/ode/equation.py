@@ -84,7 +84,7 @@ def trace_equation(
     def unpacked(function: Callable[..., Any], arrays: list[Array], t: Array, y: Array) -> Any:
         values = iter(arrays)
         filled = [next(values) if flag else v for v, flag in zip(leaves, dynamic, strict=True)]
-        return function(t, layout.unravel(y), structure.unflatten(filled))
+        return function(t, layout.unravel(y), jax.tree.unflatten(structure, filled))
 
     def rhs(*inputs: Any) -> Array:
         return vary(layout.ravel(_checked_slope(unpacked(f, *inputs), layout), dtype), axes)

@@ -46,8 +46,7 @@ class Fixed(Stepper):
         return values, report, tape
 
     def retake(self, problem: Problem, tape: Tape, index: Array, values: Values) -> Values:
-        assert values.saved is not None
-        active = index < tape.count
+        active = index < tape.steps
         start, end = (jnp.where(active, time, 0) for time in self._ends(_knots(problem)[0], index))
         change = self.step(problem, start, end, jnp.where(active, values.y, problem.y0)).change
         y = values.y + jnp.where(active, change, 0)
@@ -55,7 +54,6 @@ class Fixed(Stepper):
         return Values(y, values.saved.at[index // self.steps].add(jnp.where(ends_interval, y, 0)))
 
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
-        assert values.saved is not None
         rows = _knots(problem)[1]
         return values.saved[rows], rows < report.accepted // self.steps
 

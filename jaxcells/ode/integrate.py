@@ -32,7 +32,7 @@ class _Integrate(Operation):
     moved: tuple[bool, ...] | None = None  # the leaves that a tape is recorded for
 
     def run(self, *leaves: Array) -> PyTree:
-        moved = self.moved and self.batch.structure.unflatten(self.moved)
+        moved = self.batch.structure.unflatten(self.moved) if self.moved else None
         solve = self.batch.map(lambda problem: self.stepper.solve(problem, moved))
         return solve(self.batch.structure.unflatten(leaves))
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells.core.checks import check_callable, check_count, check_flag, check_shape, known
-from jaxcells.core.placement import is_complex, is_inexact
+from jaxcells.core.placement import is_inexact
 from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode.adjoint import InterpolatingAdjoint
@@ -88,7 +88,7 @@ def check_tolerances(rtol: Any, atol: PyTree, dtype: DType, adaptive: bool) -> N
     check_shape("solve", "rtol", rtol, ())
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         for value in map(known, jax.tree.leaves(tolerance)):
-            if value is not None and (is_complex(value) or not (value >= 0).all()):
+            if value is not None and (np.iscomplexobj(value) or not (value >= 0).all()):
                 raise ValueError(f"solve: expected {name} to be 0 or more, got {value}.")
     if adaptive and (asked := known(rtol)) is not None and asked < smallest_rtol(dtype):
         warnings.warn(
@@ -101,6 +101,7 @@ def check_tolerances(rtol: Any, atol: PyTree, dtype: DType, adaptive: bool) -> N
 
 def atol_vector(atol: PyTree, layout: Layout, dtype: DType) -> Array:
     """`atol`, a scalar or a pytree like `y0`, in the order of the state's vector."""
+    structure: Any
     leaves, structure = jax.tree.flatten(atol)
     if (
         len(layout.shapes) == 1

@@ -64,8 +64,8 @@ class Problem(NamedTuple):
 class Tape(NamedTuple):
     """What is kept of a solve in order to take its accepted steps again."""
 
-    count: Array  # 0 if the solve failed
-    times: Array | None  # elapsed, at the start and after each step
+    steps: Array  # 0 if the solve failed
+    times: Any  # elapsed, at the start and after each step; None if the steps are fixed
     states: Array  # at the start of each chunk
 
 
@@ -73,7 +73,7 @@ class Values(NamedTuple):
     """The differentiable results of a stepper."""
 
     y: Array
-    saved: Array | None
+    saved: Any  # the stepper's buffer for the save times, or None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Stepper(ABC):
 
     @abstractmethod
     def retake(self, problem: Problem, tape: Tape, index: Array, values: Values) -> Values:
-        """Take step `index` again, differentiably. Past `tape.count`, change nothing.
+        """Take step `index` again, differentiably. Past `tape.steps`, change nothing.
 
         `values.saved` is only ever added to, so the derivative does not depend on it.
         """

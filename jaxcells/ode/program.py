@@ -25,7 +25,7 @@ class Program:
         """Trace `function`, adding its arguments and closed-over arrays to `pool`, once each."""
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(args, t, y)
         self.jaxpr = closed.jaxpr
-        self.structure = jax.tree.structure(shapes)
+        self.structure: Any = jax.tree.structure(shapes)
         self.captured = len(closed.consts)
         self.uses = tuple(_position(pool, value) for value in (*closed.consts, *args))
         if hasattr(self.jaxpr, "with_consts"):  # Newer jaxprs would keep tracers alive.

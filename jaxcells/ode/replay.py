@@ -38,7 +38,7 @@ class Replay:
 
         def flat(method: Callable[..., PyTree], **options: Any) -> Any:
             def function(fixed: Arrays, linear: Arrays) -> Arrays:
-                run = _Run(self, *structure.unflatten(fixed))
+                run = _Run(self, *jax.tree.unflatten(structure, fixed))
                 return jax.tree.leaves(method(run, list(linear), **options))
 
             return function
@@ -53,10 +53,10 @@ class _Run:
 
     def __init__(self, replay: Replay, leaves: list[Array], tape: Tape) -> None:
         self.replay, self.batch, self.tape = replay, replay.batch, tape
-        problem = self.batch.healthy(self.batch.structure.unflatten(leaves), tape.count > 0)
+        problem = self.batch.healthy(self.batch.structure.unflatten(leaves), tape.steps > 0)
         self.leaves = jax.tree.leaves(problem)
         self.inputs = [self.leaves[i] for i in replay.moved]
-        self.count = largest(tape.count.max(initial=0))
+        self.count = largest(tape.steps.max(initial=0))
         # Inside shard_map, the gradient of a closed-over value is summed across devices at each
         # step, so they must all take the same number.
         self.axes = varying_axes(leaves)

@@ -89,7 +89,8 @@ def solve(
     options.check_tolerances(rtol, atol, dtype, adaptive=fixed_steps is None)
     times = elapsed_times(ts, None if stops is None else options.as_times("stops", stops), dtype)
     if throw and known(times.good_times) == np.False_:
-        raise failure(Report(Reason.BAD_TIMES, 0, 0, 0, 0), known(times.origin), method, dtype)
+        report = Report(*jnp.array([Reason.BAD_TIMES.value, 0, 0, 0, 0]))
+        raise failure(report, known(times.origin), method, dtype)
     mass = None if mass_matrix is None else real_matrix("mass_matrix", mass_matrix, layout)
     if jac_sparsity is not None:
         jac_sparsity = Sparsity.of("solve", "jac_sparsity", jac_sparsity, (layout.size,) * 2)
@@ -104,19 +105,21 @@ def solve(
             if fixed_steps is None
             else Fixed(equation, method, fixed_steps)
         )
-        ys, status, report, t = _solve(stepper, adjoint, len(ts), dtype, constants, *arrays)
+        solution, report, t = _solve(
+            stepper, adjoint, dtype, jnp.asarray(ts, dtype), constants, *arrays
+        )
 
     if throw and known(report.reason):
         raise failure(jax.tree.map(known, report), known(t), method, dtype)
-    return Solution(jnp.asarray(ts, dtype), ys, status, Stats(report.accepted, report.rejected))
+    return solution
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _solve(
     stepper: Stepper,
     adjoint: InterpolatingAdjoint | None,
-    count: int,
     dtype: DType,
+    ts: Array,
     constants: tuple[Array, ...],
     y0: PyTree,
     times: Times,
@@ -124,7 +127,7 @@ def _solve(
     rtol: Array,
     atol: PyTree,
     dt0: Array | None,
-) -> tuple[PyTree, Array, Report, Array]:
+) -> tuple[Solution, Report, Array]:
     layout = Layout.of(y0)
     rtol, atol, dt0 = jax.lax.stop_gradient((rtol, atol, dt0))
     problem = Problem(
@@ -143,8 +146,9 @@ def _solve(
     else:
         ys, reached, report = with_adjoint(stepper, problem)
 
-    ys = jnp.concatenate([problem.y0[None], ys])[:count]
-    reached = jnp.concatenate([times.good_times[None], reached])[:count]
+    ys = jnp.concatenate([problem.y0[None], ys])[: len(ts)]
+    reached = jnp.concatenate([times.good_times[None], reached])[: len(ts)]
     ys = select(reached, jnp.where(report.ok, ys, jax.lax.stop_gradient(ys)), jnp.nan)
     ys = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), layout.unravel(ys), y0)
-    return ys, report.reason % 10, report, problem.time(report.elapsed)
+    solution = Solution(ts, ys, report.reason % 10, Stats(report.accepted, report.rejected))
+    return solution, report, problem.time(report.elapsed)

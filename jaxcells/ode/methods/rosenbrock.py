@@ -45,8 +45,8 @@ class Rosenbrock(Method):
         count = len(table.c)
         solve = system.solver(t, y, h * table.gamma)
         drift = h * jax.jvp(lambda t: system.rhs(t, y), (t,), (jnp.ones_like(t),))[1]
-        A, C = _square(table.A), table.gamma * _square(table.C)
-        A, C, c, d = (jnp.asarray(part, y.dtype) for part in (A, C, table.c, table.d))
+        parts = _square(table.A), table.gamma * _square(table.C), table.c, table.d
+        A, C, c, d = (jnp.asarray(part, y.dtype) for part in parts)
 
         # A loop, so that f is traced and compiled once however many stages there are.
         def stage(i: Array, stages: Array) -> Array:

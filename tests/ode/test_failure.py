@@ -1,0 +1,98 @@
+"""Failure is never silent."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxcells as jc
+
+
+def square(t, y, k):
+    return k * y**2
+
+
+def test_a_blow_up_is_named():
+    with pytest.raises(jc.SolveError, match=r"at t = (1\.00|0\.99|1,).*blows up"):
+        jc.solve(square, 1.0, [0, 0.5, 2], 1.0)
+
+
+def test_outputs_that_were_not_reached_are_nan():
+    sol = jc.solve(square, 1.0, [0, 0.5, 2], 1.0, throw=False)
+    assert not sol.ok and sol.status == jc.Status.STEP_TOO_SMALL
+    assert_allclose(sol.ys, [1, 2, np.nan], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("y0", "k"), [(np.nan, 1.0), (np.inf, 1.0), (1.0, np.nan)])
+def test_a_start_that_is_not_finite_fails_at_once(y0, k):
+    sol = jc.solve(square, y0, [0, 0.5, 2], k, throw=False)
+    assert sol.status == jc.Status.NOT_FINITE and sol.stats == (0, 0)
+    with pytest.raises(jc.SolveError, match="NOT_FINITE.*Check y0"):
+        jc.solve(square, y0, [0, 0.5, 2], k)
+
+
+@jax.jit
+def solve_at(ts):
+    return jc.solve(square, 1.0, ts, -1.0)
+
+
+@pytest.mark.parametrize("ts", [[0, np.nan, 1], [np.nan, 0, 1], [0, 1, np.inf], [0, 2.0, 1]])
+def test_bad_times(ts):
+    with pytest.raises(jc.SolveError, match="BAD_TIMES"):
+        jc.solve(square, 1.0, ts, -1.0)
+    sol = solve_at(jnp.array(ts))
+    assert sol.status == jc.Status.BAD_TIMES and np.isnan(sol.ys).all()
+
+
+def test_max_steps_bounds_the_accepted_steps():
+    def run(**options):
+        return jc.solve(
+            lambda t, y, _: jnp.cos(t) - 1e4 * y, 1.0, [0, 10], method=jc.Tsit5(), **options
+        )
+
+    sol = run(max_steps=50, throw=False)
+    assert sol.status == jc.Status.MAX_STEPS and sol.stats.accepted == 50
+    with pytest.raises(jc.SolveError, match="MAX_STEPS.*stiff, use method=Rodas5P"):
+        run(max_steps=50)
+
+
+def test_leaving_the_domain_of_f():
+    with pytest.raises(jc.SolveError, match=r"NOT_FINITE at t = (0\.99|1)"):
+        jc.solve(lambda t, y, _: jnp.where(t < 1, -y, jnp.nan), 1.0, [0, 2])
+
+
+def test_fixed_steps_that_overflow():
+    with pytest.raises(jc.SolveError, match="NOT_FINITE.*Raise fixed_steps"):
+        jc.solve(square, 1.0, [0, 9], 1.0, method=jc.Tsit5(), fixed_steps=9)
+
+
+def test_a_failed_member_leaves_the_others_alone():
+    @jax.jit
+    @jax.value_and_grad
+    def loss(inputs):
+        starts, k = inputs
+        sol = jax.vmap(lambda y0: jc.solve(square, y0, [0, 1], k, rtol=1e-5))(starts)
+        return jnp.where(sol.ok, sol.ys[:, -1], 0).sum()
+
+    value, (of_starts, of_k) = loss((jnp.array([0.5, np.nan, 4.0]), 1.0))
+    assert_allclose(value, 1, rtol=1e-4)  # y(1) = y0 / (1 − k y0)
+    assert_allclose(of_starts, [4, 0, 0], rtol=1e-3)
+    assert_allclose(of_k, 1, rtol=1e-3)
+    _, gradient = loss((jnp.full(3, np.nan), 1.0))
+    assert not any(np.any(leaf) for leaf in gradient)
+
+
+def test_a_gradient_raises_too():
+    with pytest.raises(jc.SolveError, match="blows up"):
+        jax.grad(lambda k: jc.solve(square, 1.0, [0, 2], k).ys[-1])(1.0)
+
+
+def test_a_tolerance_beyond_float32_warns_and_solves():
+    def robertson(t, y, _):
+        a, b, c = 0.04 * y[0], 3e7 * y[1] ** 2, 1e4 * y[1] * y[2]
+        return jnp.stack([c - a, a - b - c, b])
+
+    with pytest.warns(UserWarning, match="x64"):
+        sol = jc.solve(robertson, jnp.array([1.0, 0, 0]), [0, 40], rtol=1e-8, atol=1e-10)
+    assert_allclose(sol.ys[-1], [0.7158271, 9.185535e-6, 0.2841637], rtol=1e-4)
