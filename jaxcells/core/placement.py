@@ -70,7 +70,8 @@ def select(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
 
     def one(a: Array, b: Array) -> Array:
         rank = max(jnp.ndim(a), jnp.ndim(b))
-        return jnp.where(*_sharded_alike(jnp.expand_dims(mask, range(mask.ndim, rank)), a, b))
+        which, a, b = _sharded_alike(jnp.expand_dims(mask, range(mask.ndim, rank)), a, b)
+        return jnp.where(which, a, b)
 
     return jax.tree.map(one, chosen, other)
 
