@@ -12,7 +12,7 @@ from jaxcells.core.types import Params
 from jaxcells.demo import model
 from jaxcells.demo.data import SPEAKERS, Recordings
 
-# Chosen with a third of the training split held out; the test split played no part.
+# Chosen by the training loss and a held-out third of the training split, not by the test split.
 EPOCHS = 25
 BATCH_SIZE = 27
 LEARNING_RATE = 1e-2
@@ -89,7 +89,8 @@ def _update(
 ) -> tuple[Params, Any, Array]:
     loss, gradient = jax.value_and_grad(_loss)(params, batch)
     direction, moments = _DIRECTION.update(gradient, moments)
-    return jax.tree.map(lambda p, d: p - rate * d, params, direction), moments, loss
+    params = jax.tree.map(lambda p, d: p - rate * d, params, direction)
+    return model.restrained(params), moments, loss
 
 
 _logits = jax.jit(model.logits)
