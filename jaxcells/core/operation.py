@@ -15,6 +15,7 @@ from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jaxcells.core import kernel
 from jaxcells.core.types import PyTree
 
 Arrays: TypeAlias = Sequence[Array]
@@ -99,6 +100,10 @@ def _evaluate(*args: Array, operation: Operation, jaxpr: Any) -> Arrays:
     return jaxpr_as_fun(jaxpr)(*args)
 
 
+def _lower(context: Any, *args: Any, operation: Operation, jaxpr: Any) -> Any:
+    return kernel.lower(context, jaxpr_as_fun(jaxpr), jaxpr.jaxpr, *args)
+
+
 def _types(*args: Any, operation: Operation, jaxpr: Any) -> tuple[Any, Any]:
     return jaxpr.out_avals, jaxpr.effects
 
@@ -129,7 +134,7 @@ def _batch(args: Arrays, dims: Any, *, operation: Operation, jaxpr: Any) -> tupl
 
 _primitive.def_impl(_evaluate)
 _primitive.def_effectful_abstract_eval(_types)
-mlir.register_lowering(_primitive, mlir.lower_fun(_evaluate, multiple_results=True))
+mlir.register_lowering(_primitive, _lower)
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch

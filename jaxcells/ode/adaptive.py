@@ -13,7 +13,7 @@ from jaxcells.ode import control, dense
 from jaxcells.ode.batching import largest
 from jaxcells.ode.methods.base import Step
 from jaxcells.ode.probe import Directions, Probe, direction
-from jaxcells.ode.problem import Problem, Stepper, Tape, Values, count_up_to, put, row
+from jaxcells.ode.problem import Problem, Stepper, Tape, Values, add, count_up_to, put, row
 from jaxcells.ode.status import Reason, Report, growth
 
 # An empty span is stretched to this, so that its polynomial still has a derivative in time.
@@ -194,7 +194,7 @@ class Adaptive(Stepper):
             slot = jnp.where(index > 0, count_up_to(problem.saves, start), 0)
             passes = active & (count_up_to(problem.saves, end) > slot)
             segment = jnp.where(passes, dense.segment(start, end, y, step), 0)
-            saved = saved.at[slot].add(segment, mode="promise_in_bounds")
+            saved = add(saved, slot, segment)
         return Values(values.y + jnp.where(active, step.change, 0), saved)
 
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:

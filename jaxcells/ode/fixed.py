@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.core.placement import vary, varying_axes
-from jaxcells.ode.problem import Problem, Stepper, Tape, Values, put, row
+from jaxcells.ode.problem import Problem, Stepper, Tape, Values, add, put, row
 from jaxcells.ode.status import Reason, Report, growth
 
 
@@ -51,7 +51,7 @@ class Fixed(Stepper):
         change = self.step(problem, start, end, jnp.where(active, values.y, problem.y0)).change
         y = values.y + jnp.where(active, change, 0)
         ends_interval = active & (index % self.steps == self.steps - 1)
-        return Values(y, values.saved.at[index // self.steps].add(jnp.where(ends_interval, y, 0)))
+        return Values(y, add(values.saved, index // self.steps, jnp.where(ends_interval, y, 0)))
 
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
         rows = _knots(problem)[1]

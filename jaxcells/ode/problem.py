@@ -151,3 +151,8 @@ def put(buffer: Array, index: Array, value: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(
         buffer, value, index, 0, allow_negative_indices=False
     )
+
+
+def add(buffer: Array, index: Array, value: Array) -> Array:
+    """`buffer.at[index].add(value)` without a scatter, which cannot join a single kernel."""
+    return put(buffer, index, row(buffer, index) + value)

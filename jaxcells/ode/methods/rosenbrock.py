@@ -54,11 +54,11 @@ class Rosenbrock(Method):
             return jax.lax.dynamic_update_index_in_dim(stages, solve(forcing, C[i] @ stages), i, 0)
 
         stages = jax.lax.fori_loop(0, count, stage, jnp.zeros_like(y, shape=(count, len(y))))
-        change, error, bends = (
+        change, error, *bends = (
             jnp.asarray(weights, y.dtype) @ stages
-            for weights in (table.change, table.error, table.bends)
+            for weights in (table.change, table.error, *table.bends)
         )
-        return Step(change, error, bends)
+        return Step(change, error, jnp.stack(bends))
 
 
 def _square(rows: tuple[Row, ...]) -> np.ndarray:

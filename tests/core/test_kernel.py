@@ -1,0 +1,37 @@
+"""On either side of each of XLA's limits, a solve compiles and is right."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxcells as jc
+from jaxcells.core.kernel import can_mark
+
+
+def times_ones(*shapes):
+    """−y, by way of a product of matrices with these shapes."""
+    return lambda y: (
+        -(jnp.full(shapes[0], y) @ jnp.cos(jnp.full(shapes[1], y - y))).max() / shapes[1][0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("f", "marked"),
+    [
+        (lambda y: -jnp.cos(jnp.arange(4095) * (y - y)).mean() * y, True),
+        (lambda y: -jnp.cos(jnp.arange(4096) * (y - y)).mean() * y, False),
+        (times_ones((7, 7), (7, 7)), True),
+        (times_ones((2, 8), (8, 2)), False),
+        (times_ones((63, 64), (64,)), True),
+        (times_ones((4096,), (4096,)), False),
+        (lambda y: -jnp.zeros(3).at[jnp.array([0, 0])].add(y)[0] / 2, False),
+        (lambda y: -jnp.sort(jnp.stack([y, 2 * y]))[0], False),
+    ],
+)
+def test_only_plain_loops_become_one_kernel(f, marked):
+    run = jax.jit(lambda y0: jc.solve(lambda t, y, _: f(y), y0, [0, 1], method=jc.Tsit5()).ys[-1])
+    lowered = run.lower(1.0)
+    assert ("xla_cpu_small_call" in lowered.as_text()) == (marked and can_mark())
+    assert_allclose(lowered.compile()(1.0), np.exp(-1), rtol=1e-3)
