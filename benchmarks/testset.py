@@ -128,6 +128,45 @@ def chemakzo(t, y, constants):
     ]
 
 
+def orego(t, y, constants):
+    """The Oregonator, a model of the Belousov–Zhabotinsky reaction."""
+    y1, y2, y3 = y
+    s, q, w = constants
+    return [s * (y2 + y1 * (1 - y2 - q * y1)), (y3 - (1 + y1) * y2) / s, w * (y1 - y3)]
+
+
+def e5(t, y, constants):
+    """A pyrolysis whose rate constants span 19 orders of magnitude."""
+    y1, y2, y3, y4 = y
+    a, b, c, m = constants
+    of_y2, of_y4 = a * y1 - m * c * y2 * y3, b * y1 * y3 - c * y4
+    return [-a * y1 - b * y1 * y3, of_y2, of_y2 - of_y4, of_y4]
+
+
+def transamp(t, y, constants):
+    """A two-stage transistor amplifier: the currents at its eight nodes, a DAE of index 1."""
+    supply, thermal, alpha, beta, r0, r = constants
+    xp = y.__array_namespace__()
+    first, second = (beta * xp.expm1((y[i] - y[i + 1]) / thermal) for i in (1, 4))
+    return [
+        (y[0] - 0.1 * xp.sin(200 * np.pi * t)) / r0,
+        (2 * y[1] - supply) / r + (1 - alpha) * first,
+        y[2] / r - first,
+        (y[3] - supply) / r + alpha * first,
+        (2 * y[4] - supply) / r + (1 - alpha) * second,
+        y[5] / r - second,
+        (y[6] - supply) / r + alpha * second,
+        y[7] / r,
+    ]
+
+
+def _transamp_mass():
+    """Capacitors of 1 to 5 µF, each between two nodes or from one node to the ground."""
+    node = np.eye(8)
+    across = np.array([node[0] - node[1], node[2], node[3] - node[4], node[5], node[6] - node[7]])
+    return -across.T @ np.diag(1e-6 * np.arange(1, 6)) @ across
+
+
 PUBLISHED = {
     "ROBER": Published(
         rober,
@@ -253,5 +292,46 @@ PUBLISHED = {
             0.004873531310307455,
         ),
         mass=np.diag([1.0, 1, 1, 1, 1, 0]),
+    ),
+    "OREGO": Published(
+        orego,
+        constants=(77.27, 8.375e-6, 0.161),
+        y0=(1.0, 2.0, 3.0),
+        end=360,
+        scale=1,
+        reference=(1.000814870318523, 1228.178521549917, 132.0554942846706),
+    ),
+    # Hairer and Wanner's value at t = 1e7. At the Test Set's own end, 1e13, two components have
+    # vanished, and the published values of the other two, which must be equal, share two digits.
+    "E5": Published(
+        e5,
+        constants=(7.89e-10, 1.1e7, 1.13e3, 1e6),
+        y0=(1.76e-3, 0.0, 0.0, 0.0),
+        end=1e7,
+        scale=1e-20,
+        reference=(
+            4.715033363040163e-10,
+            1.818889586080702e-14,
+            1.818881237678673e-14,
+            8.348402029632169e-20,
+        ),
+    ),
+    "TRANSAMP": Published(
+        transamp,
+        constants=(6.0, 0.026, 0.99, 1e-6, 1000.0, 9000.0),
+        y0=(0.0, 3.0, 3.0, 6.0, 3.0, 3.0, 6.0, 0.0),
+        end=0.2,
+        scale=1,
+        reference=(
+            -0.005562145012262709,
+            3.006522471903042,
+            2.849958788608128,
+            2.926422536206241,
+            2.704617865010554,
+            2.761837778393145,
+            4.770927631616772,
+            1.236995868091548,
+        ),
+        mass=_transamp_mass(),
     ),
 }

@@ -33,7 +33,8 @@ def jacobian(
         chunk_size: How many columns to compute at a time, to bound the memory. Default: all.
         sparsity: A concrete boolean matrix, true wherever the Jacobian may be non-zero. Columns
             that share no row are then computed together. A pattern that misses a non-zero entry
-            is detected, and makes its row NaN.
+            makes its row NaN, unless the entry could be rounding: below √eps of its row, or
+            100 eps of the largest row.
 
     Returns:
         A real matrix of shape `(outputs, inputs)`. Both axes are in `ravel_pytree` order, with

@@ -49,7 +49,11 @@ class Equation:
 
         def jacobian(t: Array, y: Array) -> Any:
             given = self.jacobian and self.jacobian(constants, t, y)
-            return given or DenseJacobian(matrix_of(lambda y: rhs(t, y), y, sparsity=self.sparsity))
+            found = given or DenseJacobian(
+                matrix_of(lambda y: rhs(t, y), y, sparsity=self.sparsity)
+            )
+            # An infinite slope would make every stage 0: a step that stands still with no error.
+            return jax.tree.map(lambda part: jnp.where(jnp.isinf(part), jnp.nan, part), found)
 
         return System(rhs, jacobian)
 

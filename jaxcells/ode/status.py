@@ -104,7 +104,8 @@ _ADVICE = {
     Reason.INCONSISTENT: "y0 is inconsistent: it does not satisfy the algebraic equations of the "
     "singular mass_matrix to within the tolerance. Solve them for y0 first.",
     Reason.NOT_FINITE: "f or its derivative is NaN or infinite here, however small the step. Check "
-    "args and the domain of f, and that jac_sparsity, if given, covers every non-zero entry.",
+    "args and the domain of f, and that jac_sparsity, if given, covers every non-zero entry. If "
+    "the slope of f is infinite, as that of sqrt is at 0, start just off that point.",
     Reason.BAD_START: "y0, or f at y0, is NaN or infinite. Check y0 and args.",
     Reason.SINGULAR: "the algebraic equations of mass_matrix cannot be solved at y0: they are not "
     "finite, or the index is above 1. Check y0, or differentiate the constraints.",
