@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -19,6 +20,23 @@ def compile_timed(function: Callable[..., Any], *args: Any) -> tuple[Callable[..
     start = time.perf_counter()
     compiled = jax.jit(function).lower(*args).compile()
     return compiled, time.perf_counter() - start
+
+
+def compile_seconds(function: Callable[..., Any], *args: Any) -> float:
+    """The seconds to trace, lower and compile `function` with nothing cached, in memory or on disk.
+
+    It empties JAX's caches, so other `jit` functions compile again. Lowered and compiled ones stay.
+    """
+    enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    try:
+        compile_timed(lambda x: x + 1, 0.0)  # Nobody is charged for starting the compiler.
+        jax.clear_caches()
+        return compile_timed(function, *args)[1]
+    finally:
+        jax.config.update("jax_enable_compilation_cache", enabled)
+        compilation_cache.reset_cache()
 
 
 def seconds(call: Callable[[], Any]) -> float:

@@ -2,34 +2,38 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.stiff.problems import Problem
-from benchmarks.stiff.solvers import Result, Solver
+from benchmarks.stiff.programs import Bind, Call
+from benchmarks.stiff.solvers import Solver
 
-TOLERANCES = tuple(np.logspace(0, -10, 31).tolist())
+TARGETS = (1e-3, 1e-6)
+TOLERANCES = tuple(np.logspace(0, -12, 25).tolist())
+HOPELESS = 2.5  # A setting this many times slower than its library's best is dropped.
 
 
 class Point(NamedTuple):
-    """One solve of a sweep."""
+    """One run of a sweep. `rough` is the processor time of that run, good only for screening."""
 
     rtol: float
     error: float
     steps: int
-    call: Callable[[], Result]
+    rough: float
+    call: Call
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Curve:
-    """The successful solves of one setting, from the loosest tolerance to the tightest."""
+    """The successful runs of one setting, from the loosest tolerance to the tightest."""
 
     solver: Solver
-    options: dict[str, Any]
-    compile_seconds: float
+    setting: dict[str, Any]
     points: tuple[Point, ...]
 
     def bracket(self, target: float) -> tuple[Point, ...]:
@@ -39,71 +43,105 @@ class Curve:
                 return self.points[max(index - 1, 0) : index + 1]
         return ()
 
+    def at(self, target: float, value: Callable[[Point], float]) -> float:
+        """Interpolate in log-log. A lone point is better than asked, and is charged in full."""
+        if not (points := self.bracket(target)):
+            return math.inf
+        errors, values = np.maximum([[p.error for p in points], list(map(value, points))], 1e-300)
+        return float(np.exp(np.interp(-np.log(target), -np.log(errors), np.log(values))))
 
-class Cost(NamedTuple):
-    """What one setting takes to achieve a target error."""
-
-    curve: Curve
-    target: float
-    seconds: float  # infinite if no tolerance achieves it
-    steps: float
-
-
-def sweep(problem: Problem, solver: Solver, target: float) -> list[Curve]:
-    """For each setting, tighten the tolerance until the error is at most `target`."""
-    bind, compile_seconds = solver.compile(problem)
-    curves = []
-    for options in solver.settings():
-        points = []
-        for rtol in TOLERANCES:
-            call = bind(rtol, options)
-            result = call()
-            if result.ok and math.isfinite(error := problem.error(result.final)):
-                points.append(Point(rtol, error, int(result.steps), call))
-                if error <= target:
-                    break
-        curves.append(Curve(solver, options, compile_seconds, tuple(points)))
-    return curves
+    def rough(self, target: float) -> float:
+        """The time to achieve `target`, as the sweep saw it."""
+        return self.at(target, lambda point: point.rough)
 
 
-def best_costs(curves: Sequence[Curve], targets: Sequence[float], budget: float) -> list[Cost]:
-    """The cost of each solver's fastest setting at each target.
+class Race(NamedTuple):
+    """Each library's fastest setting at each target, None if it failed, and the times measured."""
+
+    winners: dict[tuple[str, float], Curve | None]
+    seconds: Mapping[Point, float]
+
+    def cost(self, library: str, target: float) -> float:
+        """The seconds to achieve `target`, infinite on failure."""
+        curve = self.winners[library, target]
+        return curve.at(target, self.seconds.__getitem__) if curve else math.inf
+
+
+def sweep(
+    bind: Bind,
+    solver: Solver,
+    setting: dict[str, Any],
+    error: Callable[[Any], float],
+    max_steps: int,
+    earlier: Sequence[Curve] = (),
+    tolerances: Iterable[float] = TOLERANCES,
+) -> Curve:
+    """Tighten the tolerance until every target is met, steps run out or `earlier` is far ahead."""
+    rivals = [curve for curve in earlier if curve.solver.library == solver.library]
+    limit = HOPELESS * min((curve.rough(min(TARGETS)) for curve in rivals), default=math.inf)
+    points: list[Point] = []
+    strikes = 0
+    for rtol in tolerances:
+        call = bind(rtol, setting)
+        start = time.process_time()
+        result = jax.block_until_ready(call())
+        rough, steps = time.process_time() - start, int(np.max(result.steps))
+        if np.all(result.ok) and math.isfinite(found := error(result.value)):
+            points.append(Point(rtol, found, steps, rough, call))
+            if found <= min(TARGETS):
+                break
+        # A loose tolerance may diverge, and one run may be disturbed: neither ends a sweep.
+        lost = rough > limit or steps >= max_steps
+        strikes = strikes + 1 if lost and rtol < 2e-3 else 0
+        if strikes == 2:
+            break
+    return Curve(solver, setting, tuple(points))
+
+
+def shortlist(curves: Sequence[Curve], count: int) -> list[Curve]:
+    """Of each library, the `count` settings that look fastest at each target."""
+    chosen = [
+        curve
+        for library in _libraries(curves)
+        for target in TARGETS
+        for curve in _leaders(curves, library, target)[:count]
+    ]
+    return list(dict.fromkeys(chosen))
+
+
+def race(curves: Sequence[Curve], budget: float, *, whole: bool = False) -> Race:
+    """Time each library's fastest setting around each target or, if `whole`, all along its curve.
 
     One round of timing picks the settings and another measures them, since the least of many noisy
-    times is too low, and a program that runs many times in a row finds the caches warm.
+    times is too low.
     """
-    heats = _timed([(curve, target) for target in targets for curve in curves], budget / 2)
-    winners = fastest(heats, lambda c: (c.target, c.curve.solver.library, c.curve.solver.name))
-    return _timed([(cost.curve, cost.target) for cost in winners.values()], budget / 2)
+    fields = {
+        (library, target): _leaders(curves, library, target)[:3]
+        for library in _libraries(curves)
+        for target in TARGETS
+    }
+    contested = [(c, t) for (_, t), field in fields.items() if len(field) > 1 for c in field]
+    heats = _time([point for c, t in contested for point in c.bracket(t)], budget / 3)
+    winners = {
+        key: min(field, key=lambda c: c.at(key[1], lambda p: heats.get(p, p.rough)), default=None)
+        for key, field in fields.items()
+    }
+    finalists = [(curve, target) for (_, target), curve in winners.items() if curve]
+    points = [point for curve, target in finalists for point in curve.bracket(target)]
+    if whole:
+        points += [p for c, t in finalists for p in c.points[::2] if t / 10 < p.error < 0.1]
+    return Race(winners, _time(points, 2 * budget / 3))
 
 
-def fastest(costs: Iterable[Cost], group: Callable[[Cost], Hashable]) -> dict[Hashable, Cost]:
-    """The lowest cost in each group."""
-    best: dict[Hashable, Cost] = {}
-    for cost in costs:
-        best[group(cost)] = min(best.get(group(cost), cost), cost, key=lambda c: c.seconds)
-    return best
+def _libraries(curves: Sequence[Curve]) -> list[str]:
+    return list(dict.fromkeys(curve.solver.library for curve in curves))
 
 
-def _timed(entries: Sequence[tuple[Curve, float]], budget: float) -> list[Cost]:
-    """Time the points on either side of each target, all interleaved, and interpolate."""
-    brackets = [(curve, target, curve.bracket(target)) for curve, target in entries]
-    calls = {point: point.call for *_, points in brackets for point in points}
-    seconds = timing.medians(calls, budget=budget)
-    return [
-        Cost(
-            curve,
-            target,
-            _at(target, points, [seconds[point] for point in points]),
-            _at(target, points, [point.steps for point in points]),
-        )
-        for curve, target, points in brackets
-    ]
+def _leaders(curves: Sequence[Curve], library: str, target: float) -> list[Curve]:
+    able = [curve for curve in curves if curve.solver.library == library and curve.bracket(target)]
+    able.sort(key=lambda curve: curve.rough(target))
+    return [curve for curve in able if curve.rough(target) <= HOPELESS * able[0].rough(target)]
 
 
-def _at(target: float, points: Sequence[Point], values: Sequence[float]) -> float:
-    """Interpolate in log-log. A lone point is more accurate than asked, and is charged in full."""
-    if not points:
-        return math.inf
-    errors = np.maximum([point.error for point in points], np.finfo(float).tiny)
-    return float(np.exp(np.interp(-np.log(target), -np.log(errors), np.log(values))))
+def _time(points: Sequence[Point], budget: float) -> dict[Point, float]:
+    return timing.medians({point: point.call for point in points}, budget=budget)

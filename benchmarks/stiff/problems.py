@@ -1,71 +1,72 @@
-"""The problems, their reference solutions and the measure of error."""
+"""The problems."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.integrate import solve_ivp
 from scipy.special import expit
 
 import jaxcells as jc
+from benchmarks.testset import PUBLISHED
+
+Rhs = Callable[[Any, Any, Any], Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     """An equation as one library takes it: dy/dt = f(t, y, args), from `y0`."""
 
-    f: Callable[[Any, Any, Any], Any]
+    f: Rhs
     y0: Any
-    args: Any = None
+    args: Any
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
     """An initial value problem from t = 0 to `end`.
 
     Attributes:
         scale: The size below which a component's error counts as absolute. Every solver gets
             `atol = scale * rtol`.
-        numpy: The equation on a NumPy vector, for the reference.
-        plain: The equation on a JAX vector, for the peers.
-        native: The equation as a user of jaxcells would write it.
+        f: The right-hand side on a JAX vector.
+        numpy: The same on a NumPy vector, for the reference.
+        native: Given `y0` and `args`, the equation as a user of jaxcells would write it, if that
+            is not `f`.
     """
 
     name: str
     end: float
     scale: float
-    numpy: Form
-    plain: Form
-    native: Form
+    y0: np.ndarray
+    args: tuple[np.ndarray, ...]
+    f: Rhs
+    numpy: Rhs
+    native: Callable[[Any, Any], Form] | None = None
+    max_steps: int = 4096
+    stiff: bool = True
 
-    @functools.cached_property
-    def reference(self) -> np.ndarray:
-        """The final state by SciPy's LSODA, which shares no code with the solvers compared."""
-        tight, check = self._by_scipy(1e-13), self._by_scipy(1e-11)
-        if not (gap := self._distance(check, tight)) < 1e-9:
-            raise RuntimeError(f"{self.name}: the reference has only converged to {gap:.1e}.")
-        return tight
 
-    def error(self, final: Any) -> float:
-        """The largest error in a final state, in units of `scale + |reference|`."""
-        vector = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(final)])
-        return self._distance(vector, self.reference)
+def published(name: str, max_steps: int = 4096, number: type = float) -> Problem:
+    """A problem of the Test Set, with its constants as `args`. The reference uses `number`s."""
+    source = PUBLISHED[name]
 
-    def _distance(self, y: np.ndarray, exact: np.ndarray) -> float:
-        return float(np.max(np.abs(y - exact) / (self.scale + np.abs(exact))))
+    def numpy(t: float, y: np.ndarray, args: Any) -> np.ndarray:
+        values = ([number(x) for x in vector.tolist()] for vector in (y, *args))
+        return np.array(source.rhs(t, *values), float)
 
-    def _by_scipy(self, rtol: float) -> np.ndarray:
-        form, span = self.numpy, (0.0, self.end)
-        solution = solve_ivp(
-            form.f, span, form.y0, "LSODA", args=(form.args,), rtol=rtol, atol=self.scale * rtol
-        )
-        if not solution.success:
-            raise RuntimeError(f"{self.name}: the reference failed: {solution.message}")
-        return solution.y[:, -1]
+    return Problem(
+        name=name,
+        end=float(source.end),
+        scale=float(source.scale),
+        y0=np.array(source.y0),
+        args=(np.array(source.constants, float),),
+        f=lambda t, y, args: jnp.stack(source.rhs(t, y, *args)),
+        numpy=numpy,
+        max_steps=max_steps,
+    )
 
 
 def stiff_lstm(hidden_size: int, seed: int) -> Problem:
@@ -73,11 +74,11 @@ def stiff_lstm(hidden_size: int, seed: int) -> Problem:
     tau, frequencies = np.logspace(-4, 0, hidden_size), np.array([1.0, 2.0, 3.0])
     rates = np.tile(1 / tau, 2)
     field = jc.Relaxation(jc.LSTMCell(3, hidden_size), tau=jc.LSTMState(h=tau, c=tau))
-    params, state = jc.setup(jax.random.key(seed), field, dtype=jnp.float64)
+    params, _ = jc.setup(jax.random.key(seed), field, dtype=jnp.float64)
     cell = params["cell"]
     weights = cell["weight_ih"], cell["weight_hh"], cell["bias_ih"] + cell["bias_hh"]
 
-    def written_in(xp: Any, sigmoid: Callable[[Any], Any]) -> Form:
+    def written_in(xp: Any, sigmoid: Callable[[Any], Any]) -> Rhs:
         def f(t: Any, y: Any, args: Any) -> Any:
             (weight_ih, weight_hh, bias), h, c = args, y[:hidden_size], y[hidden_size:]
             drive = weight_ih @ xp.sin(t * frequencies) + weight_hh @ h + bias
@@ -85,19 +86,60 @@ def stiff_lstm(hidden_size: int, seed: int) -> Problem:
             c = sigmoid(forget) * c + sigmoid(into) * xp.tanh(candidate)
             return (xp.concatenate([sigmoid(out) * xp.tanh(c), c]) - y) * rates
 
-        return Form(f, xp.zeros(2 * hidden_size), tuple(map(xp.asarray, weights)))
+        return f
+
+    def native(y0: Any, args: Any) -> Form:
+        names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+        given = dict(zip(names, (*args, jnp.zeros_like(args[-1])), strict=True))
+        f = jc.ode_function(field, lambda t: jnp.sin(t * frequencies))
+        return Form(f, jc.LSTMState(*jnp.split(y0, 2)), {**params, "cell": given})
 
     return Problem(
         name=f"stiff LSTM, H={hidden_size}, seed {seed}",
         end=5.0,
         scale=0.1,
+        y0=np.zeros(2 * hidden_size),
+        args=tuple(map(np.asarray, weights)),
+        f=written_in(jnp, jax.nn.sigmoid),
         numpy=written_in(np, expit),
-        plain=written_in(jnp, jax.nn.sigmoid),
-        native=Form(jc.ode_function(field, lambda t: jnp.sin(t * frequencies)), state, params),
+        native=native,
+    )
+
+
+def mlp(seed: int, size: int = 16, width: int = 64) -> Problem:
+    """A field that is not stiff: dy/dt = MLP(y), with two hidden layers of tanh."""
+    rng = np.random.default_rng(seed)
+    shapes = (width, size), (width, width), (size, width)
+    weights = [1.5 * rng.normal(size=shape) / shape[1] ** 0.5 for shape in shapes]
+    biases = [0.1 * rng.normal(size=shape[0]) for shape in shapes]
+
+    def written_in(xp: Any) -> Rhs:
+        def f(t: Any, y: Any, args: Any) -> Any:
+            w1, w2, w3, b1, b2, b3 = args
+            return w3 @ xp.tanh(w2 @ xp.tanh(w1 @ y + b1) + b2) + b3
+
+        return f
+
+    return Problem(
+        name=f"MLP, seed {seed}",
+        end=10.0,
+        scale=1.0,
+        y0=rng.normal(size=size),
+        args=(*weights, *biases),
+        f=written_in(jnp),
+        numpy=written_in(np),
+        stiff=False,
     )
 
 
 # Each takes the seeds. A random problem gives one instance for each, and a fixed one ignores them.
 PROBLEMS: dict[str, Callable[[Sequence[int]], list[Problem]]] = {
+    # ROBER's terms cancel so closely that their rounding stalls LSODA at a tight tolerance.
+    "rober": lambda seeds: [published("ROBER", number=Fraction)],
+    "hires": lambda seeds: [published("HIRES")],
+    "vdpol": lambda seeds: [published("VDPOL", max_steps=16384)],
+    "pollu": lambda seeds: [published("POLLU")],
     "lstm8": lambda seeds: [stiff_lstm(8, seed) for seed in seeds],
+    "lstm64": lambda seeds: [stiff_lstm(64, seed) for seed in seeds],
+    "mlp": lambda seeds: [mlp(seed) for seed in seeds],
 }

@@ -1,44 +1,72 @@
 """The results as Markdown."""
 
+import enum
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from benchmarks import timing
-from benchmarks.stiff.compare import Cost, fastest
-from benchmarks.stiff.solvers import OURS
+from benchmarks.stiff.compare import Race
 
 
-def details(costs: Sequence[Cost]) -> str:
-    """One row for each cost of one problem."""
+class Row(enum.Enum):
+    """What is compared, and the target: a least speed-up (≥) or a greatest cost (≤)."""
+
+    DIFFRAX = "one solve, against Diffrax's fastest setting", "≥ 5×, and ≥ 1× on each"
+    TINYDIFFEQ = "one solve, against tinydiffeq's Rodas5P", "≥ 2×, and ≥ 1× on each"
+    LSODA = "stiff LSTM, H=64, against SciPy's LSODA", "≥ 1.5×"
+    GRADIENT = "gradient, against Diffrax's fastest setting", "≥ 2×"
+    VMAP = "`vmap` of 256 solves, against the fastest JAX peer", "≥ 2×"
+    COMPILE_SOLVE = "compiling a solve, against Diffrax's Kvaerno5", "≥ 3×"
+    COMPILE_GRADIENT = "compiling a gradient, against Diffrax's Kvaerno5", "≥ 2×"
+    MLP_SOLVE = "non-stiff solve, against Diffrax's Tsit5", "≥ 1×"
+    MLP_GRADIENT = "non-stiff gradient, against Diffrax's Tsit5", "≥ 1×"
+    MAX_STEPS = "gradient's time, `max_steps` 4096 over 256", "≤ 1.25×"
+    TENFOLD = "gradient's time for ten times the steps", "≤ 12×"
+    MEMORY = "gradient's memory for each further step allowed, over the state's", "≤ 2×"
+
+
+class Figure(NamedTuple):
+    """One ratio. It is infinite if the peer failed, and 0 if jaxcells did."""
+
+    row: Row
+    case: str
+    ratio: float
+
+
+def details(race: Race) -> str:
+    """Each library's fastest setting at each target."""
     rows = []
-    for cost in costs:
-        solver, options = cost.curve.solver, cost.curve.options
-        setting = ", ".join(f"{name}={value}" for name, value in options.items()) or "default"
-        work = "failed", "–"
-        if math.isfinite(cost.seconds):
-            work = timing.milliseconds(cost.seconds), round(cost.steps)
-        name, compiling = f"{solver.library} {solver.name}", f"{cost.curve.compile_seconds:.1f}"
-        rows.append((f"{cost.target:.0e}", name, setting, *work, compiling))
-    return timing.table(("error", "solver", "best setting", "ms", "steps", "compile, s"), rows)
+    for (library, target), curve in sorted(race.winners.items(), key=lambda item: -item[0][1]):
+        cells: tuple[object, ...] = library, "–", "failed", "–"
+        if curve:
+            setting = ", ".join(f"{name}={value}" for name, value in curve.setting.items())
+            cells = (
+                f"{library} {curve.solver.name}",
+                setting or "default",
+                timing.milliseconds(race.cost(library, target)),
+                round(curve.at(target, lambda point: point.steps)),
+            )
+        rows.append((f"{target:.0e}", *cells))
+    return timing.table(("error", "solver", "best setting", "ms", "steps"), rows)
 
 
-def speedups(results: Mapping[str, Sequence[Cost]]) -> str:
-    """Each peer's fastest time over ours. A peer's failure is left out of the mean."""
-    rows, ratios = [], {}
-    for problem, costs in results.items():
-        best = fastest(costs, lambda c: (c.target, c.curve.solver.library))
-        for (target, library), cost in best.items():
-            if library == OURS:
-                continue
-            ours = best[target, OURS].seconds
-            if math.isinf(ours):
-                raise RuntimeError(f"{problem}: {OURS} never achieved an error of {target:.0e}.")
-            shown = "peer failed"
-            if math.isfinite(cost.seconds):
-                ratios.setdefault(library, []).append(cost.seconds / ours)
-                shown = f"{cost.seconds / ours:.1f}×"
-            rows.append((problem, f"{target:.0e}", library, shown))
-    for library, values in ratios.items():
-        rows.append(("geometric mean", "all", library, f"{statistics.geometric_mean(values):.1f}×"))
-    return timing.table(("problem", "error", "against the fastest of", "speed-up"), rows)
+def summary(figures: Sequence[Figure]) -> str:
+    """The peers' failures, then one line for each row. A failure of jaxcells fails its row."""
+    failures = [f"- {f.row.value[0]}: {f.case}" for f in figures if math.isinf(f.ratio)]
+    lines = []
+    for row in Row:
+        if counted := [f for f in figures if f.row is row and math.isfinite(f.ratio)]:
+            worst = (max if row.value[1].startswith("≤") else min)(counted, key=lambda f: f.ratio)
+            ratios = [figure.ratio for figure in counted]
+            mean = statistics.geometric_mean(ratios) if min(ratios) > 0 else 0.0
+            lines.append((*row.value, _times(mean), f"{_times(worst.ratio)} ({worst.case})"))
+    table = timing.table(("row", "target", "geometric mean", "worst problem"), lines)
+    if failures:
+        return "\n".join(["The peer failed, so these are left out:", "", *failures, "", table])
+    return table
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.2f}×" if ratio > 0 else "failed"

@@ -1,109 +1,104 @@
-"""The solvers compared, and the settings tried for each."""
+"""The solvers, and the settings that each may try."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import diffrax
 import jax
+import jax.numpy as jnp
 import optimistix
+import tinydiffeq
+from scipy.integrate import odeint
 
 import jaxcells as jc
-from benchmarks import timing
 from benchmarks.stiff.problems import Form, Problem
 
-MAX_STEPS = 16384
 OURS = "jaxcells"
+CHECKPOINTS = 1024  # Enough that Diffrax's gradient seldom has to take a step twice.
 
 
 class Result(NamedTuple):
-    """What every solver returns."""
+    """A final state or a gradient, whether the solve succeeded, and the steps it tried."""
 
-    final: Any
+    value: Any
     ok: Any
-    steps: Any  # accepted and rejected
+    steps: Any
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Solver:
-    """One program of a library. Its tolerance and options are traced, so it compiles once.
+    """A method, as `solve(problem, reverse, y0, args, rtol, **setting)`.
 
-    Attributes:
-        solve: `solve(problem, form, rtol, **options)`.
-        grid: The values to try for each option, in every combination.
+    `reverse` says whether a gradient will be taken. The values in `grid` are traced, so that one
+    compilation serves every setting.
     """
 
     library: str
     name: str
     solve: Callable[..., Result]
-    grid: Mapping[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    grid: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
 
     def settings(self) -> list[dict[str, Any]]:
-        """Every combination of the options."""
+        """Every combination of the values in the grid."""
         combinations = itertools.product(*self.grid.values())
         return [dict(zip(self.grid, values, strict=True)) for values in combinations]
 
-    def compile(self, problem: Problem) -> tuple[Callable[..., Callable[[], Result]], float]:
-        """A map from `(rtol, options)` to a call that solves, and the seconds spent compiling."""
-        form = problem.native if self.library == OURS else problem.plain
 
-        def run(y0: Any, args: Any, rtol: Any, options: dict[str, Any]) -> Result:
-            return self.solve(problem, Form(form.f, y0, args), rtol, **options)
-
-        def arguments(rtol: float, options: dict[str, Any]) -> tuple[Any, ...]:
-            return jax.device_put((form.y0, form.args, rtol, options))
-
-        compiled, seconds = timing.compile_timed(run, *arguments(1.0, self.settings()[0]))
-        return lambda *setting: functools.partial(compiled, *arguments(*setting)), seconds
-
-
-def jaxcells_default(problem: Problem, form: Form, rtol: Any) -> Result:
-    """`jc.solve`, untuned."""
+def _jaxcells(problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any) -> Result:
+    form = problem.native(y0, args) if problem.native else Form(problem.f, y0, args)
     solution = jc.solve(
         form.f,
         form.y0,
         (0.0, problem.end),
         form.args,
+        method=jc.Rodas5P() if problem.stiff else jc.Tsit5(),
         rtol=rtol,
         atol=problem.scale * rtol,
-        max_steps=MAX_STEPS,
+        max_steps=problem.max_steps,
     )
-    final = jax.tree.map(lambda ys: ys[-1], solution.ys)
+    final = jnp.concatenate([ys[-1] for ys in jax.tree.leaves(solution.ys)])
     return Result(final, solution.ok, solution.stats.accepted + solution.stats.rejected)
 
 
-def kvaerno5_default(problem: Problem, form: Form, rtol: Any) -> Result:
-    """`Kvaerno5()`, untuned."""
+def _diffrax_default(problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any) -> Result:
     controller = diffrax.PIDController(rtol, problem.scale * rtol)
-    return _by_diffrax(problem, form, diffrax.Kvaerno5(), controller)
+    return _diffrax(problem, y0, args, solver=diffrax.Kvaerno5(), stepsize_controller=controller)
 
 
-def kvaerno5_tuned(
-    root_finder: Any, problem: Problem, form: Form, rtol: Any, slack: Any, pi: tuple[Any, Any]
+def _diffrax_tuned(
+    method: Any,
+    root_finder: Any,
+    problem: Problem,
+    reverse: bool,
+    y0: Any,
+    args: Any,
+    rtol: Any,
+    pi: tuple[Any, Any],
+    slack: Any = None,
 ) -> Result:
-    """Kvaerno5 with a PI controller, and a root finder `slack` times looser than the steps."""
+    """With a PI controller, and any root finder `slack` times looser than the steps."""
     atol = problem.scale * rtol
-    method = diffrax.Kvaerno5(root_finder=root_finder(slack * rtol, slack * atol))
-    controller = diffrax.PIDController(rtol, atol, pcoeff=pi[0], icoeff=pi[1])
+    options = {"root_finder": root_finder(slack * rtol, slack * atol)} if root_finder else {}
     # ForwardMode gives plain `lax.while_loop`s, with nothing kept for a gradient.
-    return _by_diffrax(problem, form, method, controller, adjoint=diffrax.ForwardMode())
+    adjoint = diffrax.RecursiveCheckpointAdjoint(CHECKPOINTS) if reverse else diffrax.ForwardMode()
+    controller = diffrax.PIDController(rtol, atol, pcoeff=pi[0], icoeff=pi[1])
+    return _diffrax(
+        problem, y0, args, solver=method(**options), stepsize_controller=controller, adjoint=adjoint
+    )
 
 
-def _by_diffrax(
-    problem: Problem, form: Form, method: Any, controller: Any, **options: Any
-) -> Result:
+def _diffrax(problem: Problem, y0: Any, args: Any, **options: Any) -> Result:
     solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(form.f),
-        method,
+        diffrax.ODETerm(problem.f),
         t0=0.0,
         t1=problem.end,
         dt0=None,
-        y0=form.y0,
-        args=form.args,
-        stepsize_controller=controller,
-        max_steps=MAX_STEPS,
+        y0=y0,
+        args=args,
+        max_steps=problem.max_steps,
         throw=False,
         **options,
     )
@@ -111,21 +106,69 @@ def _by_diffrax(
     return Result(solution.ys[-1], ok, solution.stats["num_steps"])
 
 
+def _tinydiffeq(
+    problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any, pi: tuple[Any, Any], dt0: Any
+) -> Result:
+    # The default smallest step grows with the end time, and is too long for ROBER.
+    controller = tinydiffeq.PIController(rtol, problem.scale * rtol, *pi, dt_min=1e-20)
+    solution = tinydiffeq.solve_ode(
+        lambda y, t, _, p: problem.f(t, y, p),
+        tinydiffeq.Rodas5P(),
+        0.0,
+        problem.end,
+        y0,
+        p=args,
+        dt_0=dt0,
+        controller=controller,
+        max_steps=problem.max_steps,
+        adaptive_loop="bounded" if reverse else "forward",
+    )
+    return Result(solution.xs, solution.ok, solution.num_steps)
+
+
+@functools.cache
+def _compiled_field(problem: Problem) -> tuple[Callable[..., Any], ...]:
+    def f(t: Any, y: Any) -> Any:
+        return problem.f(t, y, problem.args)
+
+    return jax.jit(f), jax.jit(jax.jacfwd(f, 1))
+
+
+def _lsoda(problem: Problem, rtol: float) -> Result:
+    # `odeint` keeps the loop over steps out of Python, which `solve_ivp` does not.
+    f, jac = _compiled_field(problem)
+    options = {"rtol": rtol, "atol": problem.scale * rtol, "mxstep": problem.max_steps}
+    ys, info = odeint(
+        f, problem.y0, (0.0, problem.end), Dfun=jac, tfirst=True, full_output=True, **options
+    )
+    return Result(ys[-1], info["message"] == "Integration successful.", info["nst"][-1])
+
+
 _PI = ((0.0, 1.0), (0.3, 0.6), (0.4, 0.3))
 
-SOLVERS = (
-    Solver(OURS, "Rodas5P", jaxcells_default),
-    Solver("diffrax", "Kvaerno5", kvaerno5_default),
-    Solver(
-        "diffrax",
-        "Kvaerno5 + Chord",
-        functools.partial(kvaerno5_tuned, optimistix.Chord),
-        {"slack": (1.0, 1e2, 1e3), "pi": _PI},
-    ),
-    Solver(
-        "diffrax",
-        "Kvaerno5 + VeryChord",
-        functools.partial(kvaerno5_tuned, diffrax.VeryChord),
-        {"slack": (1e2, 1e3, 1e4), "pi": _PI},
-    ),
+
+def _kvaerno(method: Any, root_finder: Any, slack: Sequence[float], pi: Sequence[Any]) -> Solver:
+    name = f"{method.__name__} + {root_finder.__name__}"
+    solve = functools.partial(_diffrax_tuned, method, root_finder)
+    return Solver("diffrax", name, solve, {"slack": slack, "pi": pi})
+
+
+RODAS5P = Solver(OURS, "Rodas5P", _jaxcells)
+KVAERNO5 = Solver("diffrax", "Kvaerno5", _diffrax_default)
+# It runs on the host, as `solve(problem, rtol)`.
+LSODA = Solver("scipy", "LSODA", _lsoda)
+
+# The likely winners of a library come first, so that the sweeps of the rest can stop early.
+STIFF = (
+    RODAS5P,
+    Solver("tinydiffeq", "Rodas5P", _tinydiffeq, {"pi": _PI, "dt0": (1e-6, 1e-4, 1e-2)}),
+    _kvaerno(diffrax.Kvaerno5, diffrax.VeryChord, (1e3, 1e2, 1e4, 1.0), _PI[:2]),
+    _kvaerno(diffrax.Kvaerno5, optimistix.Chord, (1e2, 1.0, 1e3), _PI[:2]),
+    _kvaerno(diffrax.Kvaerno3, diffrax.VeryChord, (1e3, 10.0), _PI[:2]),
+    _kvaerno(diffrax.Kvaerno3, optimistix.Chord, (1e2, 1.0), _PI[:2]),
+    KVAERNO5,
+)
+NON_STIFF = (
+    Solver(OURS, "Tsit5", _jaxcells),
+    Solver("diffrax", "Tsit5", functools.partial(_diffrax_tuned, diffrax.Tsit5, None), {"pi": _PI}),
 )
