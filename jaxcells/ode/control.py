@@ -6,7 +6,6 @@ from jax import Array
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.problem import Problem
 
-SAFETY = 0.9
 SHRINK = 0.2
 GROW = 10.0
 GROW_FIRST = 1e4
@@ -26,11 +25,18 @@ def first_size(problem: Problem, method: Method, slope: Array) -> Array:
 
 
 def size_factor(method: Method, error: Array, last_error: Array, first: Array) -> Array:
-    """The PI controller: by how much to scale a step that had this error, 1 being the tolerance."""
-    order = method.order
-    factor = SAFETY * error ** (-0.7 / order)
-    accepted = jnp.minimum(factor * last_error ** (0.4 / order), jnp.where(first, GROW_FIRST, GROW))
-    return jnp.fmax(jnp.where(error <= 1, accepted, factor), SHRINK)
+    """By how much to scale a step that had this error, 1 being the tolerance.
+
+    An explicit method remembers the last error, which steadies it at the edge of its stability.
+    An implicit one has no such edge, and at loose tolerances takes a quarter fewer steps without.
+    """
+    order = method.error_order
+    if method.implicit:
+        factor = 0.75 * error ** (-1 / order)
+    else:
+        memory = jnp.where(error <= 1, last_error, 1)
+        factor = 0.9 * error ** (-0.85 / order) * memory ** (0.2 / order)
+    return jnp.fmax(jnp.minimum(factor, jnp.where(first, GROW_FIRST, GROW)), SHRINK)
 
 
 def smallest_size(elapsed: Array) -> Array:
