@@ -14,6 +14,7 @@ import jaxcells as jc
 from benchmarks.testset import PUBLISHED
 
 Rhs = Callable[[Any, Any, Any], Any]
+WIDE = np.longdouble if np.finfo(np.longdouble).eps < 1e-18 else Fraction
 
 
 class Form(NamedTuple):
@@ -135,7 +136,7 @@ def mlp(seed: int, size: int = 16, width: int = 64) -> Problem:
 # Each takes the seeds. A random problem gives one instance for each, and a fixed one ignores them.
 PROBLEMS: dict[str, Callable[[Sequence[int]], list[Problem]]] = {
     # ROBER's terms cancel so closely that their rounding stalls LSODA at a tight tolerance.
-    "rober": lambda seeds: [published("ROBER", number=Fraction)],
+    "rober": lambda seeds: [published("ROBER", number=WIDE)],
     "hires": lambda seeds: [published("HIRES")],
     "vdpol": lambda seeds: [published("VDPOL", max_steps=16384)],
     "pollu": lambda seeds: [published("POLLU")],
