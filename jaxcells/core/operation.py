@@ -38,6 +38,10 @@ class Operation(ABC):
     def vmap(self, args: Arrays, axes: Axes) -> PyTree:
         """The results for batched arguments, all batched along axis 0."""
 
+    def on_one_cpu(self, *args: Any) -> Callable[..., Arrays] | None:
+        """A faster `run` for arguments of these types, if the program has a single CPU device."""
+        return None
+
     def __call__(self, *args: Array) -> PyTree:
         with jax.default_matmul_precision("highest"):
             jaxpr, shapes = jax.make_jaxpr(lambda *args: self.run(*args), return_shape=True)(*args)
@@ -101,6 +105,8 @@ def _evaluate(*args: Array, operation: Operation, jaxpr: Any) -> Arrays:
 
 
 def _lower(context: Any, *args: Any, operation: Operation, jaxpr: Any) -> Any:
+    if kernel.on_one_cpu(context) and (function := operation.on_one_cpu(*context.avals_in)):
+        return mlir.lower_fun(function, multiple_results=True)(context, *args)
     return kernel.lower(context, jaxpr_as_fun(jaxpr), jaxpr.jaxpr, *args)
 
 

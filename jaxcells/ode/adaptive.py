@@ -58,6 +58,10 @@ class Adaptive(Stepper):
     def chunk(self) -> int:
         return math.isqrt(self.max_steps - 1) + 1
 
+    def prefers_turns(self, size: int) -> bool:
+        # A member's matrices then stay in the cache, and none waits for the slowest.
+        return self.method.implicit and size >= 12
+
     def solve(self, problem: Problem, moved: Problem | None) -> tuple[Values, Report, Tape | None]:
         stepper, directions, probe_y = self, None, jnp.zeros_like(problem.y0)
         if moved is not None:

@@ -6,6 +6,8 @@ steps and the choice of step sizes are no part of it.
 """
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +37,22 @@ class _Integrate(Operation):
         moved = self.batch.structure.unflatten(self.moved) if self.moved else None
         solve = self.batch.map(lambda problem: self.stepper.solve(problem, moved))
         return solve(self.batch.structure.unflatten(leaves))
+
+    def on_one_cpu(self, *leaves: Any) -> Callable[..., Arrays] | None:
+        size = self.batch.structure.unflatten(leaves).y0.shape[-1]
+        if not self.batch.levels or not self.stepper.prefers_turns(size):
+            return None
+        *inner, outer = self.batch.levels
+        member = dataclasses.replace(self, batch=Batch(self.batch.structure, tuple(inner)))
+
+        def in_turn(*leaves: Array) -> Arrays:
+            def one(own: dict[int, Array]) -> Arrays:
+                return jax.tree.leaves(member(*(own.get(i, v) for i, v in enumerate(leaves))))
+
+            own = {i: leaves[i] for i, axis in enumerate(outer) if axis == 0}
+            return jax.lax.map(one, own)
+
+        return in_turn
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[PyTree, Arrays]:
         moved = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}

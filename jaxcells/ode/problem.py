@@ -103,6 +103,10 @@ class Stepper(ABC):
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
         """The solution at each of `problem.saves`, and whether it was reached."""
 
+    def prefers_turns(self, size: int) -> bool:
+        """Whether a CPU solves a batch of states of this size faster one after another."""
+        return False
+
     def system(self, problem: Problem, elapsed: Array) -> System:
         """The system from `elapsed` to the next stop."""
         system = self.equation.bind(problem.constants)._replace(mass=problem.mass)

@@ -98,3 +98,14 @@ def test_results_are_on_the_device_of_the_state():
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         jc.solve(**{"f": oscillator, "y0": jnp.ones(2), "ts": [0, 1]} | change)
+
+
+def test_nested_batches_of_larger_systems():
+    """A single CPU takes these in turn."""
+    y0, rates = np.linspace(1, 2, 24).reshape(2, 12), np.array([0.5, 2.0, np.nan])
+
+    def end(y0, rate):
+        return jc.solve(decay, y0, [0, 1], rate, rtol=1e-5).ys[-1]
+
+    got = jax.vmap(jax.vmap(end, (0, None)), (None, 0))(y0, rates)
+    assert_allclose(got, np.multiply.outer(np.exp(-rates), y0), rtol=1e-4)
