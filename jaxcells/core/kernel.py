@@ -39,11 +39,14 @@ def lower(context: Any, function: Callable[..., Any], jaxpr: Any, *args: Any) ->
     # XLA aborts on a kernel with an unused argument. So each feeds a result that is then dropped,
     # and a barrier keeps constants from being moved inside.
     @jax.jit
-    def kernel(*args: Any) -> Any:
-        return [*function(*args), *(arg.ravel()[0] != 0 for arg in args)]
+    def kernel(given: dict[int, Any]) -> Any:
+        avals = enumerate(context.avals_in)
+        args = (given[i] if aval.size else np.zeros(aval.shape, aval.dtype) for i, aval in avals)
+        return [*function(*args), *(arg.ravel()[0] != 0 for arg in given.values())]
 
     def call(*args: Any) -> Any:
-        return kernel(*jax.lax.optimization_barrier(args))[: len(jaxpr.outvars)]
+        given = {i: arg for i, arg in enumerate(args) if arg.size}
+        return kernel(jax.lax.optimization_barrier(given))[: len(jaxpr.outvars)]
 
     results = mlir.lower_fun(call, multiple_results=True)(context, *args)
     marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
@@ -64,9 +67,7 @@ def on_one_cpu(context: Any) -> bool:
 
 def fits(jaxpr: Any) -> bool:
     """Whether a kernel can hold all that `jaxpr` does."""
-    avals = [var.aval for var in jaxpr.invars]
-    numbers = all(isinstance(aval.dtype, np.dtype) and aval.size for aval in avals)
-    return numbers and _is_plain(jaxpr)
+    return all(isinstance(v.aval.dtype, np.dtype) for v in jaxpr.invars) and _is_plain(jaxpr)
 
 
 def can_mark() -> bool:

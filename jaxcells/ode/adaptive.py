@@ -18,6 +18,8 @@ from jaxcells.ode.status import Reason, Report, growth
 
 # An empty span is stretched to this, so that its polynomial still has a derivative in time.
 _EMPTY_SPAN = 1e-12
+# The dense output joins the error test once it has been off by this many tolerances.
+_DENSE_ALARM = 10
 
 
 class _Point(NamedTuple):
@@ -37,6 +39,7 @@ class _Carry(NamedTuple):
     size: Array
     rejected: Array
     reason: Array
+    alarmed: Array
     # Every attempt writes to these, at a place that later attempts overwrite unless it was
     # accepted. That spares a select over whole buffers, also for finished members of a batch.
     segments: Array | None
@@ -113,7 +116,7 @@ class Adaptive(Stepper):
         )
         error = zero + control.ERROR_FLOOR
         point = _Point(zero, y0, slope if reuse else None, probe, error, none, none)
-        return _Carry(point, size, none, reason, segments, tape)
+        return _Carry(point, size, none, reason, jnp.bool_(False), segments, tape)
 
     def _attempt(self, problem: Problem, directions: Directions | None, carry: _Carry) -> _Carry:
         point, running = carry.point, carry.reason == Reason.RUNNING.value
@@ -121,6 +124,11 @@ class Adaptive(Stepper):
         lands = start + 1.01 * carry.size >= limit
         end = jnp.where(lands, limit, start + carry.size)
         step, error, probe = self._try(problem, directions, point, end)
+        alarmed = carry.alarmed
+        if self.method.implicit and self._interpolates(problem):
+            within = self._dense_error(problem, point, end, step)
+            alarmed |= (error <= 1) & (within > _DENSE_ALARM)
+            error = jnp.maximum(error, jnp.where(alarmed, within, 0))
 
         accept = running & (error <= 1)
         slot = point.slot + 1 if self.keep_all else count_up_to(problem.saves, end)
@@ -156,7 +164,7 @@ class Adaptive(Stepper):
             )
         rejected = carry.rejected + (running & ~accept).astype(jnp.int32)
         reason = jnp.where(running, reason, carry.reason)
-        return _Carry(after, size, rejected, reason, segments, tape)
+        return _Carry(after, size, rejected, reason, alarmed, segments, tape)
 
     def _try(
         self, problem: Problem, directions: Directions | None, point: _Point, end: Array
@@ -180,6 +188,26 @@ class Adaptive(Stepper):
         # Where the new state is infinite, the tolerance would be too; 0 · ∞ makes it NaN instead.
         error = problem.error_size(step.error + 0 * magnitude, magnitude)
         return step, jnp.maximum(error, probe_error), probe
+
+    def _dense_error(self, problem: Problem, point: _Point, end: Array, step: Step) -> Array:
+        """The error within a step that is read from, in units of the tolerance; else 0.
+
+        A stiff or algebraic variable ends every step on its constraint, however long the step, so
+        the method's own estimate says nothing about the values in between.
+        """
+        start, size = point.elapsed, end - point.elapsed
+        # An algebraic variable may jump at a stop. That may shorten steps, but not stall them.
+        margin = 64 * control.smallest_size(start)
+        inside = (problem.saves > start + margin) & (problem.saves < end)
+        read = (inside.any() | self.keep_all) & (size > margin)
+
+        def measure() -> Array:
+            system, h = self.system(problem, start), problem.direction * size
+            gap = dense.correction(system, problem.time(start), h, point.y, step)
+            return problem.error_size(gap, jnp.maximum(abs(point.y), abs(point.y + step.change)))
+
+        error = jax.lax.cond(largest(read), measure, lambda: jnp.zeros_like(step.error[0]))
+        return jnp.where(read & jnp.isfinite(error), error, 0)
 
     def retake(self, problem: Problem, tape: Tape, index: Array, values: Values) -> Values:
         # An idle member of a batch takes an empty step from its start, which is sure to be finite.

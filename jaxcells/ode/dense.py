@@ -1,9 +1,11 @@
 """Dense output. A segment is one step's polynomial, packed into one row of a buffer."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.ode.methods.base import Step
+from jaxcells.ode.system import System
 
 
 def segment(start: Array, end: Array, y: Array, step: Step) -> Array:
@@ -29,3 +31,20 @@ def polynomial(y: Array, change: Array, bends: list[Array], theta: Array) -> Arr
     for coefficient in bends[-2::-1]:
         bend = coefficient + theta * bend
     return y + theta * (change + (1 - theta) * bend)
+
+
+def correction(system: System, t: Array, h: Array, y: Array, step: Step) -> Array:
+    """An estimate of the size of the polynomial's error: its defect, through (M − hJ/4)⁻¹.
+
+    It takes two points, since the error may change sign in the middle of the step.
+    """
+    solve = system.solver(t, y, h / 4)
+
+    def curve(theta: Array) -> Array:
+        return polynomial(y, step.change, list(step.bends), theta)
+
+    def at(theta: Array) -> Array:
+        value, slope = jax.jvp(curve, (theta,), (jnp.ones_like(theta),))
+        return solve(system.rhs(t + theta * h, value), -slope / 4)
+
+    return jnp.abs(jax.lax.map(at, jnp.array([0.3, 0.8], h.dtype))).max(0)

@@ -35,3 +35,11 @@ def test_only_plain_loops_become_one_kernel(f, marked):
     lowered = run.lower(1.0)
     assert ("xla_cpu_small_call" in lowered.as_text()) == (marked and can_mark())
     assert_allclose(lowered.compile()(1.0), np.exp(-1), rtol=1e-3)
+
+
+def test_unused_and_empty_arguments():
+    def end(args):
+        return jc.solve(lambda t, y, args: -args[0] * y, 1.0, [0, 1], args).ys[-1]
+
+    gradient = jax.jit(jax.grad(end))((1.0, jnp.ones(3), jnp.ones(0)))
+    assert_allclose(jnp.hstack(gradient), [-np.exp(-1), 0, 0, 0], rtol=1e-3)

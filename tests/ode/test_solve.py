@@ -60,7 +60,7 @@ def test_a_fresh_lambda_sees_its_own_closure():
         assert_allclose(sol.ys[-1], np.exp(-rate), rtol=1e-4)
 
 
-def test_members_of_a_batch_take_their_own_steps():
+def test_members_of_a_batch_take_their_own_steps(x64):
     def run(rate):
         return jc.solve(decay, 1.0, [0, 1], rate)
 
@@ -69,7 +69,7 @@ def test_members_of_a_batch_take_their_own_steps():
     for i, rate in enumerate(rates):
         alone = run(rate)
         assert batch.stats.accepted[i] == alone.stats.accepted
-        assert_allclose(batch.ys[i], alone.ys, rtol=1e-5, atol=1e-9)
+        assert_allclose(batch.ys[i], alone.ys, rtol=1e-9, atol=1e-12)
     assert len(set(batch.stats.accepted.tolist())) == 3
 
 
