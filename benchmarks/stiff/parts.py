@@ -134,7 +134,7 @@ class Study:
     def _race(self, part: str, curves: Sequence[Curve], *, draw: bool) -> Race:
         race = compare.race(curves, self.budget, whole=draw)
         self._show(part, report.details(race))
-        if draw:
+        if draw and any(race.winners.values()):
             diagram.draw(race, f"{self.problem.name}: {part}", self.figures)
         return race
 
@@ -142,8 +142,11 @@ class Study:
         for target in TARGETS:
             ours = race.cost(OURS, target)
             peer = min((race.cost(library, target) for library in peers), default=math.inf)
-            ratio = 0.0 if math.isinf(ours) else peer / ours
-            yield Figure(row, f"{self.problem.name} at {target:.0e}", ratio)
+            name = f"{self.problem.name} at {target:.0e}"
+            if math.isinf(ours) and math.isinf(peer):
+                yield Figure(row, f"{name} (so did {OURS})", math.inf)
+            else:
+                yield Figure(row, name, peer / ours)
 
     def _show(self, part: str, table: str) -> None:
         print(f"\n### {self.problem.name}: {part}\n\n{table}", flush=True)
