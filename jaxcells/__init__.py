@@ -1,7 +1,12 @@
 """Recurrent cells and stiff ODE solvers for JAX, with every derivative working by default."""
 
+from jaxcells.cells.antisymmetric import AntisymmetricRNNCell
+from jaxcells.cells.cornn import CoRNNCell
 from jaxcells.cells.gru import GRUCell
+from jaxcells.cells.indrnn import IndRNNCell
+from jaxcells.cells.lem import LEMCell
 from jaxcells.cells.lstm import LSTMCell, LSTMState
+from jaxcells.cells.mgu import MGUCell
 from jaxcells.cells.rnn import RNNCell
 from jaxcells.continuous.field import Field, ode_function
 from jaxcells.continuous.ode_cell import ODECell
@@ -23,15 +28,20 @@ from jaxcells.ode.status import SolveError, Status
 __version__ = "0.1.0"
 
 __all__ = [
+    "AntisymmetricRNNCell",
     "Cell",
     "Chain",
+    "CoRNNCell",
     "Dense",
     "Field",
     "GRUCell",
+    "IndRNNCell",
     "InterpolatingAdjoint",
+    "LEMCell",
     "LSTMCell",
     "LSTMState",
     "Layer",
+    "MGUCell",
     "ODECell",
     "RNNCell",
     "Recurrence",
