@@ -5,9 +5,12 @@ from jaxcells.cells.cornn import CoRNNCell
 from jaxcells.cells.gru import GRUCell
 from jaxcells.cells.indrnn import IndRNNCell
 from jaxcells.cells.lem import LEMCell
+from jaxcells.cells.lru import LRUCell
 from jaxcells.cells.lstm import LSTMCell, LSTMState
 from jaxcells.cells.mgu import MGUCell
+from jaxcells.cells.minimal import MinGRUCell, MinLSTMCell
 from jaxcells.cells.rnn import RNNCell
+from jaxcells.cells.xlstm import MLSTMCell, SLSTMCell
 from jaxcells.continuous.field import Field, ode_function
 from jaxcells.continuous.ode_cell import ODECell
 from jaxcells.continuous.relaxation import Relaxation
@@ -38,10 +41,14 @@ __all__ = [
     "IndRNNCell",
     "InterpolatingAdjoint",
     "LEMCell",
+    "LRUCell",
     "LSTMCell",
     "LSTMState",
     "Layer",
     "MGUCell",
+    "MLSTMCell",
+    "MinGRUCell",
+    "MinLSTMCell",
     "ODECell",
     "RNNCell",
     "Recurrence",
@@ -49,6 +56,7 @@ __all__ = [
     "Rodas4",
     "Rodas5P",
     "Rosenbrock23",
+    "SLSTMCell",
     "SolveError",
     "Status",
     "Tsit5",

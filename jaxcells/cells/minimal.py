@@ -1,0 +1,71 @@
+"""minGRU and minLSTM, whose gates read the input alone."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+from jax.nn import log_sigmoid, sigmoid
+
+from jaxcells.cells.base import affine
+from jaxcells.cells.linear import LinearCell
+from jaxcells.core.types import Params
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class MinGRUCell(LinearCell):
+    """The minimal GRU (Feng, Tung, Ahmed, Bengio and Hajimirsadeghi 2024).
+
+        z, n = W x + b_ih
+        h′ = (1 − σ(z)) h + σ(z) g(n)
+
+    The state and the output are `h`. The params are `weight_ih (2H, I)` and `bias_ih (2H,)`, in
+    the gate order z, n. There is no recurrent weight, so `init_recurrent_weight` is refused. The
+    other shared options are as for `RNNCell`.
+
+    Args:
+        positive: False gives g(n) = n. True gives the positive candidate of the paper's log-space
+            form: g(n) = n + ½ for n ≥ 0, and σ(n) below, whose slope jumps at 0.
+    """
+
+    positive: bool = False
+
+    def _coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+        z, n = jnp.split(affine(params, "ih", x), 2)
+        return _blend(z, n, self.positive)
+
+    @property
+    def _gates(self) -> int:
+        return 2
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class MinLSTMCell(LinearCell):
+    """The minimal LSTM (Feng, Tung, Ahmed, Bengio and Hajimirsadeghi 2024).
+
+        i, f, n = W x + b_ih
+        h′ = (σ(f) h + σ(i) g(n)) / (σ(f) + σ(i))
+
+    The ratio is taken through logarithms, so it holds where both gates underflow to 0.
+
+    The state and the output are `h`. The params are `weight_ih (3H, I)` and `bias_ih (3H,)`, in
+    the gate order i, f, n. The shared options are as for `MinGRUCell`.
+
+    Args:
+        positive: Chooses g, as for `MinGRUCell`.
+    """
+
+    positive: bool = False
+
+    def _coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+        i, f, n = jnp.split(affine(params, "ih", x), 3)
+        return _blend(log_sigmoid(i) - log_sigmoid(f), n, self.positive)
+
+    @property
+    def _gates(self) -> int:
+        return 3
+
+
+def _blend(z: Array, n: Array, positive: bool) -> tuple[Array, Array]:
+    """The coefficients of h′ = (1 − σ(z)) h + σ(z) g(n)."""
+    candidate = jnp.where(n >= 0, n + 0.5, sigmoid(n)) if positive else n
+    return sigmoid(-z), sigmoid(z) * candidate

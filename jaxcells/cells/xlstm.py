@@ -1,0 +1,183 @@
+"""The two cells of xLSTM, whose input gates are exponential."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.nn import log_sigmoid, sigmoid
+
+from jaxcells.cells.base import Units, affine
+from jaxcells.core.cell import Cell
+from jaxcells.core.checks import check_count, name_of
+from jaxcells.core.initializers import draw
+from jaxcells.core.types import DType, GateInitializers, Params, Shape
+
+# What the authors' code adds to the denominator of the mLSTM.
+_EPSILON = 1e-6
+
+
+class SLSTMState(NamedTuple):
+    """The output `h`, memory `c`, normaliser `n` and stabiliser `m` of an sLSTM."""
+
+    h: Array
+    c: Array
+    n: Array
+    m: Array
+
+
+class MLSTMState(NamedTuple):
+    """The matrix memory `c`, normaliser `n` and stabiliser `m` of each head of an mLSTM."""
+
+    c: Array
+    n: Array
+    m: Array
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class _HeadedCell(Units, Cell):
+    """A cell whose units are divided evenly, and in order, among `num_heads` heads."""
+
+    num_heads: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count(self, num_heads=self.num_heads)
+        if self.hidden_size % self.num_heads:
+            raise ValueError(
+                f"{name_of(self)}: expected num_heads to divide hidden_size={self.hidden_size}, "
+                f"got {self.num_heads}."
+            )
+
+    @property
+    def _head_size(self) -> int:
+        return self.hidden_size // self.num_heads
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class SLSTMCell(_HeadedCell):
+    """The xLSTM cell with a scalar memory (Beck et al. 2024).
+
+        i, f, z, o = W x + b_ih + U h + b_hh
+        m′ = max(log σ(f) + m, i)
+        α = exp(log σ(f) + m − m′)        β = exp(i − m′)
+        c′ = α c + β tanh(z)              n′ = α n + β
+        h′ = σ(o) c′ / n′
+
+    A unit with n = 0, as at the start, has an empty memory: there m′ = i and α = 0. From then on
+    n ≥ 1. The step has a kink where the arguments of max cross.
+
+    The state is `SLSTMState(h, c, n, m)`, each `(H,)`, and the output is `h`. The params are
+    `weight_ih (4H, I)`, `weight_hh (4H, H/N)`, `bias_ih (4H,)` and `bias_hh (4H,)`, in the gate
+    order i, f, z, o. The other shared options are as for `RNNCell`.
+
+    Args:
+        num_heads: N, which must divide H. U is block-diagonal: a row of `weight_hh` reads only
+            the H/N units of its own head.
+        train_state: Whether the initial `h` is a param, `hidden_state (H,)`. The memory always
+            starts empty, since a trained n could turn negative and bring n′ to 0.
+    """
+
+    def step(self, params: Params, state: SLSTMState, x: Array) -> tuple[Array, SLSTMState]:
+        """Return the output and the new state of one sample."""
+        heads, size = self.num_heads, self._head_size
+        blocks = params["weight_hh"].reshape(4, heads, size, size)
+        from_h = jnp.einsum("gkuv,kv->gku", blocks, state.h.reshape(heads, size)).reshape(-1)
+        i, f, z, o = jnp.split(affine(params, "ih", x) + from_h + params.get("bias_hh", 0), 4)
+        keep, write, m = _stabilised_gates(i, f, jnp.where(state.n == 0, -jnp.inf, state.m))
+        c, n = keep * state.c + write * jnp.tanh(z), keep * state.n + write
+        h = sigmoid(o) * c / n
+        return h, SLSTMState(h, c, n, m)
+
+    @property
+    def _gates(self) -> int:
+        return 4
+
+    def _state_from(self, parts: list[Array]) -> SLSTMState:
+        (h,) = parts
+        return SLSTMState(h, *(jnp.zeros_like(h) for _ in range(3)))
+
+    def _draw(self, key: Array, dtype: DType) -> dict[str, Array]:
+        shared, own = jax.random.split(key)
+        blocks = self._block(own, dtype, "init_recurrent_weight", self._head_size)
+        return super()._draw(shared, dtype) | {"weight_hh": blocks}
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class MLSTMCell(_HeadedCell):
+    """The xLSTM cell with a matrix memory (Beck et al. 2024).
+
+    Each head has vectors q, k, v, o of size d = H/N, and scalars i, f:
+
+        q, k, v, o, i, f = W x + b_ih
+        m′ = max(log σ(f) + m, i)
+        α = exp(log σ(f) + m − m′)        β = exp(i − m′)
+        c′ = α c + β k vᵀ / √d            n′ = α n + β k / √d
+        y = σ(o) c′ᵀq / (max(|n′·q|, exp(−m′)) + 10⁻⁶)
+
+    This is the cell alone, without the convolution and normalisation of the paper's block. The
+    step has kinks where the arguments of a max cross.
+
+    The state is `MLSTMState(c, n, m)`, of shapes `(N, d, d)`, `(N, d)` and `(N,)`; it has no `h`.
+    The output joins the heads' y, and has H features. The params are `weight_ih (4H + 2N, I)` and
+    `bias_ih (4H + 2N,)`, in the gate order q, k, v, o (H rows each), i, f (N rows each).
+    `train_state` adds `memory`, `initial_n` and `initial_m`. There is no recurrent weight, so
+    `init_recurrent_weight` is refused. The other shared options are as for `RNNCell`.
+
+    Args:
+        num_heads: N, which must divide H.
+    """
+
+    _state_type = MLSTMState
+
+    def step(self, params: Params, state: MLSTMState, x: Array) -> tuple[Array, MLSTMState]:
+        """Return the output and the new state of one sample."""
+        heads, size = self.num_heads, self._head_size
+        vectors, scalars = jnp.split(affine(params, "ih", x), [4 * self.hidden_size])
+        (q, k, v, o), (i, f) = vectors.reshape(4, heads, size), scalars.reshape(2, heads)
+        keep, write, m = _stabilised_gates(i, f, state.m)
+        k = write[:, None] * k / math.sqrt(size)
+        c = keep[:, None, None] * state.c + k[:, :, None] * v[:, None, :]
+        n = keep[:, None] * state.n + k
+        y = sigmoid(o) * jnp.einsum("kuv,ku->kv", c, q) * _gain((n * q).sum(-1), m)[:, None]
+        return y.reshape(-1), MLSTMState(c, n, m)
+
+    def _gate_counts(self) -> dict[str, int]:
+        return {"init_weight": 6, "init_recurrent_weight": 0, "init_bias": 6}
+
+    def _state_shapes(self) -> dict[str, Shape]:
+        heads, size = self.num_heads, self._head_size
+        return {"c": (heads, size, size), "n": (heads, size), "m": (heads,)}
+
+    def _draw(self, key: Array, dtype: DType) -> dict[str, Array]:
+        size, keys = self.hidden_size, jax.random.split(key)
+        rows = (size,) * 4 + (self.num_heads,) * 2
+
+        def gates(key: Array, init: GateInitializers, *columns: int) -> Array:
+            each = init if isinstance(init, tuple) else (init,) * len(rows)
+            blocks = zip(jax.random.split(key, len(rows)), each, rows, strict=True)
+            return jnp.concatenate([draw(k, i, (n, *columns), dtype, size) for k, i, n in blocks])
+
+        params = {"weight_ih": gates(keys[0], self.init_weight, self.input_size)}
+        if self.use_bias:
+            params["bias_ih"] = gates(keys[1], self.init_bias)
+        return params
+
+
+def _stabilised_gates(i: Array, f: Array, m: Array) -> tuple[Array, Array, Array]:
+    """α, β and m′: the gates σ(f) exp(m) and exp(i), divided by the larger, which is exp(m′)."""
+    kept = log_sigmoid(f) + m
+    m = jnp.maximum(kept, i)
+    return jnp.exp(kept - m), jnp.exp(i - m), m
+
+
+def _gain(overlap: Array, m: Array) -> Array:
+    """1 / (max(|overlap|, exp(−m)) + ε), also where exp(−m) would overflow.
+
+    The fraction is expanded by exp(shift). That cancels, so it needs no derivative.
+    """
+    shift = jax.lax.stop_gradient(jnp.minimum(m, 0))
+    scale = jnp.exp(shift)
+    return scale / (jnp.maximum(scale * jnp.abs(overlap), jnp.exp(shift - m)) + scale * _EPSILON)
