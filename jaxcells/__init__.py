@@ -6,6 +6,7 @@ from jaxcells.cells.gru import GRUCell
 from jaxcells.cells.indrnn import IndRNNCell
 from jaxcells.cells.lem import LEMCell
 from jaxcells.cells.lru import LRUCell
+from jaxcells.cells.kronecker import KroneckerCell
 from jaxcells.cells.lstm import LSTMCell, LSTMState
 from jaxcells.cells.mgu import MGUCell
 from jaxcells.cells.minimal import MinGRUCell, MinLSTMCell
@@ -20,6 +21,7 @@ from jaxcells.layers.chain import Chain
 from jaxcells.layers.dense import Dense
 from jaxcells.layers.recurrence import Recurrence
 from jaxcells.linalg.jacobian import jacobian
+from jaxcells.linalg.kron import kron_matvec
 from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.methods.rodas4 import Rodas4
 from jaxcells.ode.methods.rodas5p import Rodas5P
@@ -42,6 +44,7 @@ __all__ = [
     "InterpolatingAdjoint",
     "LEMCell",
     "LRUCell",
+    "KroneckerCell",
     "LSTMCell",
     "LSTMState",
     "Layer",
@@ -61,6 +64,7 @@ __all__ = [
     "Status",
     "Tsit5",
     "jacobian",
+    "kron_matvec",
     "ode_function",
     "setup",
     "solve",
