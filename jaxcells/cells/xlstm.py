@@ -96,7 +96,7 @@ class SLSTMCell(_HeadedCell):
         return 4
 
     def _state_from(self, parts: list[Array]) -> SLSTMState:
-        (h,) = parts
+        (h,) = parts  # With no `_state_type`, `Units` makes and trains `h` alone.
         return SLSTMState(h, *(jnp.zeros_like(h) for _ in range(3)))
 
     def _draw(self, key: Array, dtype: DType) -> dict[str, Array]:
