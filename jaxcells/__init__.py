@@ -4,9 +4,9 @@ from jaxcells.cells.antisymmetric import AntisymmetricRNNCell
 from jaxcells.cells.cornn import CoRNNCell
 from jaxcells.cells.gru import GRUCell
 from jaxcells.cells.indrnn import IndRNNCell
+from jaxcells.cells.kronecker import KroneckerCell
 from jaxcells.cells.lem import LEMCell
 from jaxcells.cells.lru import LRUCell
-from jaxcells.cells.kronecker import KroneckerCell
 from jaxcells.cells.lstm import LSTMCell, LSTMState
 from jaxcells.cells.mgu import MGUCell
 from jaxcells.cells.minimal import MinGRUCell, MinLSTMCell
@@ -17,8 +17,11 @@ from jaxcells.continuous.ode_cell import ODECell
 from jaxcells.continuous.relaxation import Relaxation
 from jaxcells.core.cell import Cell
 from jaxcells.core.layer import Layer, setup
+from jaxcells.layers.bidirectional import Bidirectional
 from jaxcells.layers.chain import Chain
 from jaxcells.layers.dense import Dense
+from jaxcells.layers.dropout import Dropout
+from jaxcells.layers.layer_norm import LayerNorm
 from jaxcells.layers.recurrence import Recurrence
 from jaxcells.linalg.jacobian import jacobian
 from jaxcells.linalg.kron import kron_matvec
@@ -34,20 +37,23 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AntisymmetricRNNCell",
+    "Bidirectional",
     "Cell",
     "Chain",
     "CoRNNCell",
     "Dense",
+    "Dropout",
     "Field",
     "GRUCell",
     "IndRNNCell",
     "InterpolatingAdjoint",
+    "KroneckerCell",
     "LEMCell",
     "LRUCell",
-    "KroneckerCell",
     "LSTMCell",
     "LSTMState",
     "Layer",
+    "LayerNorm",
     "MGUCell",
     "MLSTMCell",
     "MinGRUCell",

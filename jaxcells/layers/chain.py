@@ -10,6 +10,7 @@ from jax import Array
 from jaxcells.core.layer import Layer, checked_context, compiled, context_for
 from jaxcells.core.types import Params, State
 from jaxcells.layers.container import Container, child_context
+from jaxcells.layers.padding import without_padding
 from jaxcells.layers.stateless import as_layer
 
 
@@ -19,7 +20,8 @@ class Chain(Container):
 
     A chain of cells is a cell, and a chain of `Recurrence`s is a deep RNN. The params and the state
     are dicts with the keys `layer_0`, `layer_1`, … Each keyword of a call goes to the layers that
-    take it.
+    take it. Given `lengths` or `mask`, the padding is also cleared for the layers ahead of a
+    sequence layer, so that NaN there reaches no gradient.
 
     Args:
         *layers: Layers, or plain functions such as `jax.nn.relu`.
@@ -48,12 +50,18 @@ class Chain(Container):
         """Return the last layer's output, and every layer's new state."""
         context, states = checked_context(self, context), {}
         for index, (name, child, own, start) in enumerate(self._parts(params, state)):
+            x = without_padding(x, self._flat(index), context.get("lengths"), context.get("mask"))
             x, states[name] = child(own, start, x, **child_context(child, index, context))
         return x, states
 
     @property
     def _children(self) -> dict[str, Layer]:
         return {f"layer_{i}": as_layer(self, layer) for i, layer in enumerate(self.layers)}
+
+    def _flat(self, start: int = 0) -> list[Layer]:
+        """The layers from `start` on, with inner chains opened."""
+        rest = [as_layer(self, layer) for layer in self.layers[start:]]
+        return [one for c in rest for one in (c._flat() if isinstance(c, Chain) else [c])]
 
     @compiled
     def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:

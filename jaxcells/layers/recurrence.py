@@ -12,7 +12,7 @@ from jaxcells.core.layer import Layer, checked_context, compiled, context_for
 from jaxcells.core.placement import is_inexact, select, vary, varying_axes
 from jaxcells.core.types import DType, Params, PyTree, State
 from jaxcells.layers.scan import scan
-from jaxcells.layers.schedule import Plan, Schedule, make_schedule
+from jaxcells.layers.schedule import Plan, Schedule, make_schedule, t0_for
 from jaxcells.layers.steps import Steps, Sweep
 
 
@@ -38,12 +38,7 @@ class Recurrence(Layer):
     checkpoint: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.cell, Layer):
-            raise TypeError(
-                f"Recurrence: expected a cell, got {self.cell!r}. A field needs ODECell around it."
-            )
-        if "mask" in self.cell._keywords() and "lengths" in self.cell._keywords():
-            raise TypeError(f"Recurrence: expected a cell, got the sequence layer {self.cell!r}.")
+        check_cell(self, self.cell)
         check_flag(self, **{f.name: getattr(self, f.name) for f in dataclasses.fields(self)[1:]})
 
     @property
@@ -87,12 +82,14 @@ class Recurrence(Layer):
                 previous kept step as `dt`. NumPy stamps are differenced exactly; through `jit`
                 they arrive rounded, so subtract their origin first.
             t0: The time at which `state` holds, a scalar or `(*batch,)`. Default: the first kept
-                stamp in the direction of travel.
+                stamp in the direction of travel. Of the dict that `Bidirectional` takes, it uses
+                the entry for its own direction.
             **context: Passed to the cell at every step. A `key` is split over the steps.
         """
         checked_context(self, {"times": times, "t0": t0, **context})
         context = checked_context(self.cell, context)
         self._check_sequence(xs)
+        t0 = t0_for(self, t0, "backward" if self.reverse else "forward")
         if times is not None and "dt" in context:
             raise ValueError("Recurrence: got both dt and times; expected at most one of them.")
         if times is not None and t0 is None and self.cell._needs_t0():
@@ -156,14 +153,29 @@ class Recurrence(Layer):
         return Plan(batch, steps, self.time_major, self.reverse, self.cell._needs_t0())
 
     def _check_sequence(self, xs: Array) -> None:
-        check_array(self, "xs", xs)
-        # A chain may begin with a function that changes the size, so its layers check it.
-        size = vars(self.cell).get("input_size")
-        if xs.ndim < 2 or size not in (None, xs.shape[-1]):
-            axes = "T, *batch" if self.time_major else "*batch, T"
-            raise ValueError(
-                f"{self!r}: expected xs of shape ({axes}, {size or 'features'}), got {xs.shape}."
-            )
+        check_sequence(self, self.cell, xs)
+
+
+def check_cell(owner: object, cell: Any) -> None:
+    """Require a layer that takes one step at a time."""
+    if not isinstance(cell, Layer):
+        raise TypeError(
+            f"{name_of(owner)}: expected a cell, got {cell!r}. A field needs ODECell around it."
+        )
+    if "mask" in cell._keywords() and "lengths" in cell._keywords():
+        raise TypeError(f"{name_of(owner)}: expected a cell, got the sequence layer {cell!r}.")
+
+
+def check_sequence(owner: Any, cell: Layer, xs: Array) -> None:
+    """Require sequences that `cell` can read."""
+    check_array(owner, "xs", xs)
+    # A chain may begin with a function that changes the size, so its layers check it.
+    size = vars(cell).get("input_size")
+    if xs.ndim < 2 or size not in (None, xs.shape[-1]):
+        axes = "T, *batch" if owner.time_major else "*batch, T"
+        raise ValueError(
+            f"{owner!r}: expected xs of shape ({axes}, {size or 'features'}), got {xs.shape}."
+        )
 
 
 def _last_kept(ys: Array, keep: Array | None, reverse: bool) -> Array:

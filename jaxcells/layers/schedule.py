@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -67,6 +68,17 @@ def make_schedule(
             f"{tuple(np.argwhere(~valid)[0].tolist())}."
         )
     return schedule._replace(valid=None)
+
+
+def t0_for(owner: object, t0: Any, direction: str) -> Any:
+    """`t0` as it is, or its entry for one direction if it is a dict."""
+    if not isinstance(t0, Mapping):
+        return t0
+    if t0.keys() - {"forward", "backward"}:
+        raise ValueError(
+            f"{name_of(owner)}: expected t0 with the keys 'forward' and 'backward', got {list(t0)}."
+        )
+    return t0.get(direction)
 
 
 def _exact_parts(times: Any) -> Any:

@@ -1,0 +1,56 @@
+"""Layer normalisation."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.core.checks import check_count, check_number
+from jaxcells.core.placement import widened
+from jaxcells.core.types import DType, Params
+from jaxcells.layers.stateless import Stateless
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class LayerNorm(Stateless):
+    """y = scale * (x − mean) / √(variance + epsilon) + bias, along the last axis.
+
+    The params are `scale (size,)`, which starts at 1, and `bias (size,)`, which starts at 0. The
+    arithmetic is in float32 or wider.
+
+    Args:
+        size: The number of features.
+        epsilon: Added to the variance.
+    """
+
+    size: int
+    _: dataclasses.KW_ONLY
+    epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        check_count(self, size=self.size)
+        check_number(self, epsilon=self.epsilon)
+
+    @property
+    def input_size(self) -> int:
+        """The number of features."""
+        return self.size
+
+    def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
+        """Make the params."""
+        return {"scale": jnp.ones(self.size, dtype), "bias": jnp.zeros(self.size, dtype)}
+
+    @property
+    def _features(self) -> int:
+        return self.size
+
+    def _apply(self, params: Params, x: Array) -> Array:
+        wide, scale, bias = (
+            jax.lax.broadcast_to_rank(a.astype(widened(x.dtype)), x.ndim)
+            for a in (x, params["scale"], params["bias"])
+        )
+        centred = wide - wide.mean(-1, keepdims=True)
+        variance = (centred * centred.conj()).mean(-1, keepdims=True)
+        y = scale * centred * jax.lax.rsqrt(variance + float(self.epsilon)) + bias
+        return y.astype(x.dtype)
