@@ -1,0 +1,39 @@
+"""`check_cell`."""
+
+import jax
+
+from jaxcells.core.checks import check_number
+from jaxcells.core.layer import Layer
+from jaxcells.testing.derivatives import check_derivatives
+from jaxcells.testing.signature import check_dtypes, check_errors, check_placement
+from jaxcells.testing.transforms import check_transforms
+from jaxcells.testing.trial import Trial
+
+CHECKS = (check_transforms, check_derivatives, check_dtypes, check_placement, check_errors)
+
+
+def check_cell(cell: Layer, *, tolerance: float = 1e-10) -> None:
+    """Check everything about a cell that can be checked without knowing its equations.
+
+    The cell is run on seeded random inputs, in float64 where values are compared, and with random
+    `dt` if it is timed. The checks cover `jit`, `vmap`, batching, `Recurrence`, first and second
+    derivatives in both modes, dtypes, placement and the errors for wrong shapes. JAX's settings
+    are as before when it returns.
+
+    Args:
+        cell: A cell or a chain of cells. A few units are enough, and are the quickest.
+        tolerance: How accurate the cell's values are, relative to 1 + their size. For a cell that
+            runs an adaptive solver, give about 100 times the solver's tolerance. Finite
+            differences must agree to the larger of √tolerance / 10 and 10 tolerance.
+
+    Raises:
+        AssertionError: At the first check that fails, with its name, what came and what was
+            expected. An exception raised by the cell is attached as the cause.
+    """
+    if not isinstance(cell, Layer) or not hasattr(cell, "input_size"):
+        raise TypeError(f"check_cell: expected a cell that declares input_size, got {cell!r}.")
+    check_number("check_cell", tolerance=tolerance)
+    with jax.enable_x64(True):
+        trial = Trial.of(cell, tolerance)
+        for check in CHECKS:
+            check(trial)

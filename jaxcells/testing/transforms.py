@@ -1,0 +1,60 @@
+"""`jit`, `vmap`, batching and `Recurrence` must give what the Python loop gave."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcells.core.types import Params, PyTree, State
+from jaxcells.layers.recurrence import Recurrence
+from jaxcells.testing.compare import checking, require_close
+from jaxcells.testing.trial import BATCH, STEPS, Trial, pick, quick_jit, result_of
+
+
+def check_transforms(trial: Trial) -> None:
+    """Run the cell in every way, in one compiled program, and compare."""
+    cell, rnn = trial.cell, Recurrence(trial.cell)
+
+    def call(params: Params, state: State, x: Array, context: dict[str, Any]) -> PyTree:
+        return cell(params, state, x, **context)
+
+    def whole(params: Params, xs: Array, context: dict[str, Any]) -> PyTree:
+        return rnn(params, None, xs, **_stamps(context))
+
+    def chunks(params: Params, xs: Array, context: dict[str, Any]) -> PyTree:
+        def chunk(state: State, part: PyTree) -> PyTree:
+            return rnn(params, state, part[0], **_stamps(part[1]))[::-1]
+
+        halves = jax.tree.map(lambda leaf: jnp.stack(jnp.split(leaf, 2, 1)), (xs, context))
+        state, ys = jax.lax.scan(chunk, cell.init_state(params, xs[:, 0]), halves)
+        return jax.tree.map(lambda y: jnp.concatenate(list(y), 1), ys), state
+
+    one, last, every = (0, -1), np.s_[:, -1], np.s_[:, :]
+    looped = result_of((trial.ys, pick(trial.after, last)))
+    ways: dict[str, tuple[Any, PyTree, PyTree]] = {
+        "jit": (call, trial.inputs(one), trial.result(one)),
+        "vmap": (jax.vmap(call, (None, 0, 0, 0)), trial.inputs(last), trial.result(last)),
+        f"batch of shape {BATCH, STEPS}": (call, trial.inputs(every), trial.result(every)),
+        "scan against a loop": (whole, (trial.xs, trial.context), looped),
+        "two chunks against the whole": (chunks, (trial.xs, trial.context), looped),
+    }
+
+    def run(params: Params, arguments: dict[str, PyTree]) -> dict[str, PyTree]:
+        results = {}
+        for name, (function, _, _) in ways.items():
+            with checking(cell, name):
+                results[name] = result_of(function(params, *arguments[name]))
+        return results
+
+    with checking(cell, "jit"):
+        results = quick_jit(run)(trial.params, {name: way[1] for name, way in ways.items()})
+    for name, (_, _, expected) in ways.items():
+        with checking(cell, name):
+            require_close(results[name], expected, trial.tolerance)
+
+
+def _stamps(context: dict[str, Any]) -> dict[str, Any]:
+    """The keywords with which `Recurrence` hands out these `dt`."""
+    return {"times": jnp.cumsum(context["dt"], 1), "t0": 0.0} if context else {}

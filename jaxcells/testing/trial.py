@@ -1,0 +1,99 @@
+"""The run that every check starts from: a few sequences, taken sample by sample in Python."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcells.core.layer import Layer, setup
+from jaxcells.core.placement import is_inexact
+from jaxcells.core.types import Params, PyTree, State
+from jaxcells.testing.compare import checking, require_finite
+
+BATCH, STEPS = 3, 4
+
+
+def quick_jit(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`jax.jit` for a program that runs only a few times, so is not worth optimising."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def pick(tree: PyTree, index: Any) -> PyTree:
+    """Index every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def result_of(pair: tuple[PyTree, State]) -> dict[str, PyTree]:
+    """`(y, state)` with names, for messages."""
+    y, state = pair
+    return {"y": y, "state": state}
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """A cell's float64 results, as NumPy arrays with the leading axes `(BATCH, STEPS)`.
+
+    The states are ones that the cell reached itself, so they are valid whatever it requires.
+    """
+
+    cell: Layer
+    tolerance: float
+    drawn: Params  # as `setup` made them
+    params: Params  # the same, moved so that none is zero
+    xs: np.ndarray
+    context: dict[str, np.ndarray]  # `dt`, for a timed cell
+    before: State
+    after: State
+    ys: PyTree
+
+    @classmethod
+    def of(cls, cell: Layer, tolerance: float) -> "Trial":
+        """Run the cell. x64 must be on."""
+        rng = np.random.default_rng(0)
+        with checking(cell, "hash"):
+            hash(cell)
+        with checking(cell, "setup"):
+            draw = quick_jit(lambda: setup(jax.random.key(0), cell, jnp.float64)[0])
+            drawn = jax.device_get(draw())
+            require_finite({"params": drawn})
+            params = jax.tree.map(lambda leaf: _moved(rng, leaf), drawn)
+            start = jax.device_get(cell.init_state(params))
+        xs = rng.normal(size=(BATCH, STEPS, cell.input_size))  # type: ignore[attr-defined]
+        context = {"dt": rng.uniform(0.2, 1, (BATCH, STEPS))} if "dt" in cell._keywords() else {}
+
+        def sequence(sample: int) -> PyTree:
+            state, steps = start, []
+            for step in range(STEPS):
+                x, own = pick((xs, context), (sample, step))
+                y, new = jax.device_get(cell(params, state, x, **own))
+                require_finite({"y": y})
+                steps.append((state, new, y))
+                state = new
+            return _stacked(steps)
+
+        with checking(cell, "step"):
+            results = _stacked([sequence(sample) for sample in range(BATCH)])
+        return cls(cell, tolerance, drawn, params, xs, context, *results)
+
+    def inputs(self, index: Any) -> tuple[State, np.ndarray, dict[str, np.ndarray]]:
+        """The state, the input and the context at `[sample, step]`."""
+        return pick((self.before, self.xs, self.context), index)
+
+    def result(self, index: Any) -> dict[str, PyTree]:
+        """The output and the new state at `[sample, step]`."""
+        return result_of(pick((self.ys, self.after), index))
+
+
+def _stacked(trees: list[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def _moved(rng: np.random.Generator, leaf: np.ndarray) -> np.ndarray:
+    """Zeros become positive. The rest shrink a little, so they keep their signs and bounds."""
+    if not is_inexact(leaf):
+        return leaf
+    amount = rng.uniform(0.05, 0.3, leaf.shape)
+    return np.where(leaf == 0, amount, leaf * (1 - amount / 2)).astype(leaf.dtype)

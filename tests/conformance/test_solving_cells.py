@@ -1,0 +1,8 @@
+"""The cells that run a solver. They compile slowly, so another worker can take this file."""
+
+from tests.conformance.suite import Suite, over_cases, trial  # noqa: F401
+
+
+@over_cases(solving=True)
+class TestSolvingCell(Suite):
+    pass
