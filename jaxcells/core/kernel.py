@@ -23,12 +23,14 @@ _PLAIN = frozenset(
     custom_vmap_call div dot_general dynamic_slice dynamic_update_slice eq erf exp exp2 expm1 floor
     gather ge gt imag integer_pow iota is_finite jit le le_to log log1p logistic lt lt_to max min
     mul ne neg not or pad platform_index pow real reduce_and reduce_max reduce_min reduce_or
-    reduce_sum rem reshape rev round rsqrt scan select_n shift_right_logical sign sin slice split
-    sqrt square squeeze stack stop_gradient sub tan tanh transpose unstack while""".split()  # noqa: SIM905
+    reduce_sum rem remat2 reshape rev round rsqrt scan select_n shift_right_logical sign sin slice
+    split sqrt square squeeze stack stop_gradient sub tan tanh transpose unstack
+    while""".split()  # noqa: SIM905
 )
 # XLA calls a library for a sum of this many terms, and for a product of matrices with such a side.
 _LIBRARY_TERMS = 4096
 _LIBRARY_SIDE = 8
+_LARGEST_MATRIX = 2**15  # Past this, launching is no longer what takes the time.
 
 
 def lower(context: Any, function: Callable[..., Any], jaxpr: Any, *args: Any) -> Any:
@@ -96,6 +98,11 @@ def _is_large(eqn: Any) -> bool:
         for axes in eqn.params["dimension_numbers"]
     )
     rows, columns = (operand.size // (inner * batch) for operand in (left, right))
-    matrices = min(rows, columns) > 1 and bool(eqn.params["dimension_numbers"][0][0])
-    wide = matrices and max(rows, inner, columns) >= _LIBRARY_SIDE
-    return bool(wide or left.size * columns >= _LIBRARY_TERMS)
+    wide = min(rows, inner, columns) > 1 and max(rows, inner, columns) >= _LIBRARY_SIDE
+    # Only a lone product of a matrix and a vector is sure not to be rewritten as a sum.
+    limit = (
+        _LARGEST_MATRIX
+        if batch == 1 and inner < _LIBRARY_TERMS and rows * columns > 1
+        else _LIBRARY_TERMS
+    )
+    return bool(wide or left.size * columns >= limit)

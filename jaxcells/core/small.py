@@ -1,0 +1,60 @@
+"""A small loop as one CPU kernel, and each of its first derivatives as another."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import jaxpr_as_fun
+
+from jaxcells.core import kernel
+from jaxcells.core.operation import Arrays, Axes, Linear, LinearMap, Operation, Tangents
+from jaxcells.core.placement import is_inexact
+from jaxcells.core.types import PyTree
+
+
+def in_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`function(*args)`, which must close over no tracer. A derivative computes the value twice."""
+    leaves, structure = jax.tree.flatten(args)
+    meshless = all(jax.typeof(leaf).sharding.mesh.empty for leaf in leaves)
+    if not (meshless and kernel.can_mark() and jax.default_backend() == "cpu"):
+        return function(*args)
+    traced, shapes = jax.make_jaxpr(
+        lambda *leaves: function(*jax.tree.unflatten(structure, leaves)), return_shape=True
+    )(*leaves)
+    flat: Any = jaxpr_as_fun(traced)
+    if kernel.fits(traced.jaxpr) and all(map(is_inexact, jax.tree.leaves(shapes))):
+        flat = _Small(flat)
+    return jax.tree.unflatten(jax.tree.structure(shapes), flat(*leaves))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Small(Operation):
+    function: Callable[..., Arrays]
+
+    def run(self, *args: Array) -> Arrays:
+        return self.function(*args)
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
+        moved = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+
+        def of_moved(args: Arrays) -> tuple[Callable[..., Arrays], tuple[Array, ...]]:
+            def function(*values: Array) -> Arrays:
+                given = dict(zip(moved, values, strict=True))
+                return self.function(*(given.get(i, arg) for i, arg in enumerate(args)))
+
+            return function, tuple(args[i] for i in moved)
+
+        def push(args: Arrays, changes: Arrays) -> Arrays:
+            return jax.jvp(*of_moved(args), tuple(changes))[1]
+
+        def pull(args: Arrays, cotangents: Arrays) -> Arrays:
+            function, values = of_moved(args)
+            return list(jax.vjp(function, *values)[1](list(cotangents)))
+
+        linear = Linear(LinearMap(push, push), LinearMap(pull, pull), len(primals))
+        return self(*primals), linear(*primals, *moved.values())
+
+    def vmap(self, args: Arrays, axes: Axes) -> Arrays:
+        return jax.vmap(self.function, axes)(*args)
