@@ -32,6 +32,8 @@ def check_cell(cell: Layer, *, tolerance: float = 1e-10) -> None:
     """
     if not isinstance(cell, Layer) or not hasattr(cell, "input_size"):
         raise TypeError(f"check_cell: expected a cell that declares input_size, got {cell!r}.")
+    if "lengths" in cell._keywords():
+        raise TypeError(f"check_cell: expected a cell, got the sequence layer {cell!r}.")
     check_number("check_cell", tolerance=tolerance)
     with jax.enable_x64(True):
         trial = Trial.of(cell, tolerance)

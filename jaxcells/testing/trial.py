@@ -1,6 +1,8 @@
 """The run that every check starts from: a few sequences, taken sample by sample in Python."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +20,19 @@ BATCH, STEPS = 3, 4
 
 def quick_jit(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`jax.jit` for a program that runs only a few times, so is not worth optimising."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+    return jax.jit(function, compiler_options=_quick_options())
+
+
+@functools.cache
+def _quick_options() -> dict[str, Any]:
+    """Options that shorten compilation, of those that this version of XLA has."""
+    wanted = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    known = {}
+    for name, value in wanted.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+            known[name] = value
+    return known
 
 
 def pick(tree: PyTree, index: Any) -> PyTree:
@@ -56,8 +70,7 @@ class Trial:
         with checking(cell, "hash"):
             hash(cell)
         with checking(cell, "setup"):
-            draw = quick_jit(lambda: setup(jax.random.key(0), cell, jnp.float64)[0])
-            drawn = jax.device_get(draw())
+            drawn = jax.device_get(setup(jax.random.key(0), cell, jnp.float64)[0])
             require_finite({"params": drawn})
             params = jax.tree.map(lambda leaf: _moved(rng, leaf), drawn)
             start = jax.device_get(cell.init_state(params))

@@ -30,7 +30,6 @@ def over_cases(*, solving):
 def trial(case):
     with jax.enable_x64(True):
         yield Trial.of(case.cell, case.tolerance)
-    jax.clear_caches()
 
 
 class Suite:
