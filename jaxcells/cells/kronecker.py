@@ -28,10 +28,10 @@ class KroneckerCell(Units, Cell):
     The state `h` is complex, and the output `y` real. JAX has no half-precision complex type, so
     with a 16-bit dtype the state is complex64, while params and output keep their 16 bits.
 
-    The params are real, a complex matrix being a pair: `weight_ih_re` and `weight_ih_im (H, I)`
-    for W; `weight_hh_<k>_re` and `weight_hh_<k>_im (pₖ, pₖ)` for Uₖ, k = 0, 1, …; `bias (H,)` for
-    b; `weight_ho (O, 2H)` and `bias_ho (O,)` for V and c. The factors start unitary. To keep them
-    nearly so, add a multiple of `penalty(params)` to the loss.
+    The params are real, a complex matrix being a pair: `weight_ih_real` and `weight_ih_imag`, each
+    `(H, I)`, for W; `weight_hh_<k>_real` and `weight_hh_<k>_imag`, each `(pₖ, pₖ)`, for Uₖ with
+    k = 0, 1, …; `bias (H,)` for b; `weight_ho (O, 2H)` and `bias_ho (O,)` for V and c. The factors
+    start unitary. To keep them nearly so, add a multiple of `penalty(params)` to the loss.
 
     modReLU has a kink at |z| = −b, and for b > 0 a jump at z = 0. There z / |z| counts as 0, so
     the value is 0 and the derivatives are finite.
@@ -47,8 +47,8 @@ class KroneckerCell(Units, Cell):
         init_recurrent_weight: The same for the real part of each factor; the imaginary part then
             starts at zero. Default: random unitary matrices.
         init_bias: The same for b and c. Default: zeros.
-        train_state: Whether the initial state is a param, `hidden_state_re` and
-            `hidden_state_im (H,)`.
+        train_state: Whether the initial state is a param, `hidden_state_real` and
+            `hidden_state_imag (H,)`.
     """
 
     factor_sizes: tuple[int, ...] | None = None
@@ -78,8 +78,8 @@ class KroneckerCell(Units, Cell):
         outputs = self.output_size or units
         keys = jax.random.split(key, 5 + len(self._sizes))
         params = {
-            "weight_ih_re": self._block(keys[0], dtype, "init_weight", self.input_size),
-            "weight_ih_im": self._block(keys[1], dtype, "init_weight", self.input_size),
+            "weight_ih_real": self._block(keys[0], dtype, "init_weight", self.input_size),
+            "weight_ih_imag": self._block(keys[1], dtype, "init_weight", self.input_size),
             "weight_ho": draw_gates(
                 keys[2], self.init_weight, 1, (outputs, 2 * units), dtype, units
             ),
@@ -121,7 +121,7 @@ class KroneckerCell(Units, Cell):
             for u in self._factors(params)
         ]
         total = jnp.stack([jnp.sum(error.real**2 + error.imag**2) for error in errors]).sum()
-        return total.astype(params["weight_hh_0_re"].dtype)
+        return total.astype(params["weight_hh_0_real"].dtype)
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -151,14 +151,14 @@ def _mod_relu(z: Array, bias: Array) -> Array:
 
 
 def _joined(params: Params, name: str) -> Array:
-    """The complex array that is stored as `<name>_re` and `<name>_im`."""
-    re, im = params[f"{name}_re"], params[f"{name}_im"]
+    """The complex array that is stored as `<name>_real` and `<name>_imag`."""
+    re, im = params[f"{name}_real"], params[f"{name}_imag"]
     dtype = widened(re.dtype, jnp.complex64)
     return re.astype(dtype) + 1j * im.astype(dtype)
 
 
 def _split(name: str, value: Array, dtype: DType) -> dict[str, Array]:
-    return {f"{name}_re": value.real.astype(dtype), f"{name}_im": value.imag.astype(dtype)}
+    return {f"{name}_real": value.real.astype(dtype), f"{name}_imag": value.imag.astype(dtype)}
 
 
 def _prime_factors(number: int) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxcells.core.checks import check_array, name_of
 from jaxcells.core.placement import widened
 
-# Each factor costs a pass over x, so neighbours are multiplied out up to this many rows and columns.
+# Each factor costs a pass over x, so neighbours are multiplied out up to this size.
 _MERGED_SIZE = 16
 
 
@@ -62,12 +62,25 @@ def _kron_matvec(factors: tuple[Array, ...], x: Array) -> Array:
     matrices = _merged([_whole(factor.astype(wide), 0) for factor in factors])
     batch = x.shape[:-1]
     y = _whole(x.astype(wide), len(batch)).reshape(*batch, *(a.shape[1] for a in matrices))
+    order = list(range(len(matrices)))  # the factor that each axis after the batch belongs to
     # Factors that shrink go first, so no intermediate is larger than both x and the result.
-    for k, a in sorted(enumerate(matrices), key=lambda pair: pair[1].shape[0] > pair[1].shape[1]):
-        axis = len(batch) + k
-        y = jnp.moveaxis(jnp.tensordot(y, a, (axis, 1), precision="highest"), -1, axis)
+    # Otherwise the last goes first, which brings the axes round to where they began.
+    for k in sorted(order, key=lambda k: (matrices[k].shape[0] > matrices[k].shape[1], -k)):
+        y = _applied(matrices[k], y, len(batch), len(batch) + order.index(k))
+        order = [k, *(other for other in order if other != k)]
+    y = y.transpose(*range(len(batch)), *(len(batch) + order.index(k) for k in sorted(order)))
     y = y.reshape(*batch, math.prod(a.shape[0] for a in matrices))
     return _sharded_like(y.astype(dtype), x)
+
+
+def _applied(a: Array, y: Array, lead: int, axis: int) -> Array:
+    """Multiply an axis of `y` by `a`, and put it first after the `lead` batch axes."""
+    if max(a.shape) > _MERGED_SIZE or a.size > math.prod(y.shape[lead:]):
+        return jnp.moveaxis(jnp.tensordot(y, a, (axis, 1), precision="highest"), -1, lead)
+    # With a copy of a small factor for each sample, the product comes out in the order wanted.
+    batch = tuple(range(lead))
+    copies = jnp.broadcast_to(a, y.shape[:lead] + a.shape)
+    return jax.lax.dot_general(copies, y, (((lead + 1,), (axis,)), (batch, batch)), "highest")
 
 
 def _merged(factors: list[Array]) -> list[Array]:
