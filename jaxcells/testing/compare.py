@@ -42,7 +42,7 @@ def named_leaves(tree: PyTree) -> dict[str, PyTree]:
 
 def close(got: PyTree, expected: PyTree, tolerance: float) -> np.ndarray:
     """Which entries agree, relative to 1 + their size. NaN agrees with nothing."""
-    return np.isclose(got, expected, rtol=tolerance, atol=tolerance)
+    return np.asarray(np.isclose(got, expected, rtol=tolerance, atol=tolerance))
 
 
 def require_close(got: PyTree, expected: PyTree, tolerance: float) -> None:

@@ -129,7 +129,7 @@ def _inexact(tree: PyTree) -> dict[str, np.ndarray]:
     return {name: leaf for name, leaf in named_leaves(tree).items() if is_inexact(leaf)}
 
 
-def _normal(rng: np.random.Generator, like: np.ndarray) -> np.ndarray:
+def _normal(rng: np.random.Generator, like: Any) -> np.ndarray:
     real, imaginary = rng.normal(size=(2, *like.shape))
     return real + 1j * imaginary if is_complex(like) else real
 

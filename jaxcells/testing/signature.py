@@ -1,6 +1,7 @@
 """Dtypes, placement and errors. Tracing shows these, so next to nothing is compiled."""
 
 import functools
+import warnings
 from typing import Any
 
 import jax
@@ -43,9 +44,12 @@ def check_dtypes(trial: Trial) -> None:
 
     with checking(cell, "dtypes, with float64 params"):
         require({"params": trial.drawn} | trial.result(0), jnp.float64)
-    jax.eval_shape(lambda: run(jnp.float32, [(jnp.int32, jnp.float32), (jnp.float64,) * 2]))
-    with jax.enable_x64(False):
-        jax.eval_shape(lambda: run(jnp.bfloat16, [(jnp.bfloat16,) * 2]))
+    with warnings.catch_warnings():
+        # A solver that was tightened for the other checks asks for more than these dtypes give.
+        warnings.filterwarnings("ignore", "solve: rtol=.* is beyond")
+        jax.eval_shape(lambda: run(jnp.float32, [(jnp.int32, jnp.float32), (jnp.float64,) * 2]))
+        with jax.enable_x64(False):
+            jax.eval_shape(lambda: run(jnp.bfloat16, [(jnp.bfloat16,) * 2]))
 
 
 def check_placement(trial: Trial) -> None:

@@ -104,7 +104,7 @@ def _stacked(trees: list[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-def _moved(rng: np.random.Generator, leaf: np.ndarray) -> np.ndarray:
+def _moved(rng: np.random.Generator, leaf: Any) -> np.ndarray:
     """Zeros become positive. The rest shrink a little, so they keep their signs and bounds."""
     if not is_inexact(leaf):
         return leaf
