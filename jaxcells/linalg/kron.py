@@ -75,7 +75,8 @@ def _kron_matvec(factors: tuple[Array, ...], x: Array) -> Array:
 
 def _applied(a: Array, y: Array, lead: int, axis: int) -> Array:
     """Multiply an axis of `y` by `a`, and put it first after the `lead` batch axes."""
-    if max(a.shape) > _MERGED_SIZE or a.size > math.prod(y.shape[lead:]):
+    small = max(a.shape) <= _MERGED_SIZE and a.size <= math.prod(y.shape[lead:])
+    if not small or any(jax.typeof(y).sharding.spec):
         return jnp.moveaxis(jnp.tensordot(y, a, (axis, 1), precision="highest"), -1, lead)
     # With a copy of a small factor for each sample, the product comes out in the order wanted.
     batch = tuple(range(lead))
