@@ -71,7 +71,7 @@ def compiled(function, *args):
 
 
 def medians_by_library(calls, budget):
-    """PyTorch's threads spin after a call and slow what follows, so the libraries swap in blocks."""
+    """PyTorch's threads spin after a call and slow what follows, so libraries swap in blocks."""
     samples = {key: [] for key in calls}
     for block in (True, False) * 3:
         group = {key: call for key, call in calls.items() if (key[0] == "torch") == block}
@@ -112,13 +112,13 @@ def compare(kind, shape, budget):
             timing.milliseconds(time),
             f"{seconds[best, task] / time:.2f}×",
             f"{seconds['torch', task] / time:.2f}×" if ("torch", task) in seconds else "",
-            f"{memory[ours, task] / least:.2f}" if task == "gradient" else "",
+            f"{memory[ours, task] / least:.3f}" if task == "gradient" else "",
         )
 
 
-def scaling(kind, budget):
+def scaling(kind, steps, budget):
     """What ten times the length multiplies each cost of a gradient by."""
-    batch, steps, *sizes = SHAPES[1]
+    batch, _, *sizes = SHAPES[1]
     calls, costs = {}, []
     for length in (steps, 10 * steps):
         cell, params, xs = model(kind, (batch, length, *sizes))
@@ -126,7 +126,9 @@ def scaling(kind, budget):
         calls[length], memory = compiled(gradient, params, xs)
         costs.append((memory, timing.compile_seconds(gradient, params, xs)))
     short, long = timing.medians(calls, budget=budget).values()
-    return kind, *(f"{ratio:.1f}×" for ratio in (long / short, *np.divide(costs[1], costs[0])))
+    return f"{kind}, from T = {steps}", *(
+        f"{ratio:.1f}×" for ratio in (long / short, *np.divide(costs[1], costs[0]))
+    )
 
 
 def main():
@@ -147,7 +149,7 @@ def main():
         "memory over Flax",
     )
     print(timing.table(header, rows), end="\n\n")
-    rows = [scaling(kind, options.budget / 3) for kind in options.cells]
+    rows = [scaling(kind, T, options.budget / 3) for kind in options.cells for T in (200, 1000)]
     print(
         timing.table(("gradient at ten times the length", "time", "memory", "compile time"), rows)
     )
