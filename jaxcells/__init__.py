@@ -1,8 +1,10 @@
 """Recurrent cells and stiff ODE solvers for JAX, with every derivative working by default."""
 
 from jaxcells.cells.antisymmetric import AntisymmetricRNNCell
+from jaxcells.cells.cfc import CfCCell
 from jaxcells.cells.cornn import CoRNNCell
 from jaxcells.cells.gru import GRUCell
+from jaxcells.cells.grud import GRUDCell
 from jaxcells.cells.indrnn import IndRNNCell
 from jaxcells.cells.kronecker import KroneckerCell
 from jaxcells.cells.lem import LEMCell
@@ -12,8 +14,13 @@ from jaxcells.cells.mgu import MGUCell
 from jaxcells.cells.minimal import MinGRUCell, MinLSTMCell
 from jaxcells.cells.rnn import RNNCell
 from jaxcells.cells.xlstm import MLSTMCell, SLSTMCell
+from jaxcells.continuous.ctrnn import CTRNN
 from jaxcells.continuous.field import Field, ode_function
+from jaxcells.continuous.gru_ode import GRUODE
+from jaxcells.continuous.ltc import LTC
+from jaxcells.continuous.neural_ode import NeuralODE
 from jaxcells.continuous.ode_cell import ODECell
+from jaxcells.continuous.ode_rnn import ODERNNCell
 from jaxcells.continuous.relaxation import Relaxation
 from jaxcells.core.cell import Cell
 from jaxcells.core.layer import Layer, setup
@@ -36,15 +43,20 @@ from jaxcells.ode.status import SolveError, Status
 __version__ = "0.1.0"
 
 __all__ = [
+    "CTRNN",
+    "GRUODE",
+    "LTC",
     "AntisymmetricRNNCell",
     "Bidirectional",
     "Cell",
+    "CfCCell",
     "Chain",
     "CoRNNCell",
     "Dense",
     "Dropout",
     "Field",
     "GRUCell",
+    "GRUDCell",
     "IndRNNCell",
     "InterpolatingAdjoint",
     "KroneckerCell",
@@ -58,7 +70,9 @@ __all__ = [
     "MLSTMCell",
     "MinGRUCell",
     "MinLSTMCell",
+    "NeuralODE",
     "ODECell",
+    "ODERNNCell",
     "RNNCell",
     "Recurrence",
     "Relaxation",

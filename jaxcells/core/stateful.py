@@ -83,7 +83,7 @@ class Stateful(Component):
                 if shared[name].ndim:
                     own[name] = place(shared.pop(name), (), x)
         if "key" in shared and batch:
-            own["key"] = _key_for_each(shared.pop("key"), x)
+            own["key"] = key_for_each(shared.pop("key"), x)
 
         def one(state: State, x: Array, own: dict[str, Array]) -> PyTree:
             return function(params, state, x, **shared, **own)
@@ -146,7 +146,7 @@ def _batched_and_placed(written: Callable[..., State]) -> Callable[..., State]:
     return init_state
 
 
-def _key_for_each(key: Array, x: Array) -> Array:
+def key_for_each(key: Array, x: Array) -> Array:
     """One key for each sample, placed like `x`."""
     keys = jax.random.split(key, x.shape[:-1])
     data = jax.random.key_data(keys)

@@ -31,6 +31,9 @@ class Stateless(Layer):
 
     @compiled
     def _call(self, params: Params, x: Array, **context: Any) -> Array:
+        return self._checked_apply(params, x, **context)
+
+    def _checked_apply(self, params: Params, x: Array, **context: Any) -> Array:
         if self._features is not None:
             check_features(self, x, self._features)
         self._check_params(params)

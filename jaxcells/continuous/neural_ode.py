@@ -1,0 +1,95 @@
+"""The neural ODE."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcells.continuous.drift import check_drift, drift_function
+from jaxcells.continuous.solving import Options, first_failure, flow, frozen_options
+from jaxcells.core.checks import check_features, is_traced
+from jaxcells.core.layer import Layer
+from jaxcells.core.stateful import key_for_each
+from jaxcells.core.static import frozen_tree
+from jaxcells.core.types import DType, Params
+from jaxcells.layers.stateless import Stateless, as_layer
+
+
+@dataclasses.dataclass(frozen=True, repr=False, init=False)
+class NeuralODE(Stateless):
+    """A stateless layer that follows dy/dt = layer(y) from y(ts[0]) = x to y(ts[-1]).
+
+    Chen, Rubanova, Bettencourt and Duvenaud (2018). It has `layer`'s params. Each sample gets its
+    own step sizes. A failed solve gives NaN for that sample, or raises `SolveError` outside `jit`
+    and `vmap`. For the whole trajectory, call `solve`.
+
+    Args:
+        layer: A stateless layer or a function, whose output is shaped like its input. If it names
+            `t`, it is given the time.
+        ts: Two times or more. A call may pass others as `ts=`, and those may be traced.
+        **solve_options: Keywords of `solve`. Without stiffness, `method=Tsit5()` is far cheaper.
+    """
+
+    layer: Layer | Callable[..., Array]
+    ts: tuple[float, ...]
+    solve_options: Options
+
+    def __init__(
+        self, layer: Layer | Callable[..., Array], *, ts: Any = (0.0, 1.0), **solve_options: Any
+    ) -> None:
+        check_drift(self, layer)
+        if is_traced(ts):
+            raise TypeError("NeuralODE: expected a concrete ts, got a tracer. Pass it to the call.")
+        _check_times(ts)
+        gaps = np.diff(np.asarray(ts, float))
+        if not (np.isfinite(gaps).all() and ((gaps >= 0).all() or (gaps <= 0).all())):
+            raise ValueError(f"NeuralODE: expected finite ts that run in one direction, got {ts}.")
+        object.__setattr__(self, "layer", layer)
+        object.__setattr__(self, "ts", frozen_tree(ts))
+        object.__setattr__(self, "solve_options", frozen_options(self, solve_options))
+
+    @property
+    def input_size(self) -> int:
+        """That of the layer, if it declares one."""
+        return self.layer.input_size  # type: ignore[union-attr]
+
+    def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
+        """Draw the layer's params."""
+        return as_layer(self, self.layer).init(key, dtype)
+
+    def _call(self, params: Params, x: Array, **context: Any) -> Array:
+        # Not compiled as a whole, so that concrete times keep all their digits and can raise.
+        check_features(self, x, None)
+        return self._checked_apply(params, jnp.asarray(x), **context)
+
+    def _apply(self, params: Params, x: Array, *, ts: Any = None, **context: Any) -> Array:
+        ts = self.ts if ts is None else _check_times(ts)
+        own = {}
+        if "key" in context and x.ndim > 1:
+            own["key"] = key_for_each(context.pop("key"), x)
+
+        def one(x: Array, own: dict[str, Array]) -> Array:
+            f = drift_function(self, as_layer(self, self.layer), context | own)
+            return flow(f, x, ts, params, self.solve_options)
+
+        each = one
+        for _ in x.shape[:-1]:
+            each = jax.vmap(each)
+        y = each(x, own)
+        if (index := first_failure(y, x.ndim - 1, self.solve_options)) is not None:
+            one(*jax.tree.map(lambda leaf: leaf[index], (x, own)))  # Alone, it raises.
+        return y
+
+    def _keywords(self) -> frozenset[str]:
+        return as_layer(self, self.layer)._keywords() - {"t"} | {"ts"}
+
+
+def _check_times(ts: Any) -> Any:
+    shape = jnp.asarray(ts).shape if is_traced(ts) else np.shape(ts)
+    if len(shape) != 1 or shape[0] < 2:
+        raise ValueError(f"NeuralODE: expected ts to be two times or more, got shape {shape}.")
+    return ts

@@ -1,0 +1,99 @@
+"""The ODE-RNN."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.continuous.drift import check_drift, drift_function
+from jaxcells.continuous.solving import Options, SolvingCell, frozen_options
+from jaxcells.core.cell import hidden_of, with_hidden
+from jaxcells.core.layer import Layer
+from jaxcells.core.placement import is_inexact
+from jaxcells.core.types import DType, Params, PyTree, State
+from jaxcells.layers.container import child_context
+from jaxcells.layers.stateless import as_layer
+
+
+@dataclasses.dataclass(frozen=True, repr=False, init=False)
+class ODERNNCell(SolvingCell):
+    """A timed cell: `h` flows for `dt`, and then a cell takes in `x` (Rubanova et al. 2019).
+
+        dh/dt = drift(h)    for t from 0 to dt
+        y, state′ = cell(state with that h, x)
+
+    With an LSTM this is an ODE-LSTM (Lechner and Hasani 2020), whose `c` does not flow. The state
+    is the cell's, and the params are `{"cell": …, "drift": …}`. Each sample gets its own step
+    sizes. A failed solve gives NaN for that sample, or raises `SolveError` outside `jit`, `vmap`
+    and `Recurrence`.
+
+    Args:
+        cell: A cell whose state is `h` or has a field `h`. If it is timed, it too gets `dt`.
+        drift: A stateless layer or a function, from `h` to its rate of change. If it names `t`,
+            that runs from 0 to `dt`.
+        **solve_options: Keywords of `solve`. Without stiffness, `method=Tsit5()` is far cheaper.
+    """
+
+    cell: Layer
+    drift: Layer | Callable[..., Array]
+    solve_options: Options
+
+    def __init__(
+        self, cell: Layer, drift: Layer | Callable[..., Array], **solve_options: Any
+    ) -> None:
+        if (
+            not isinstance(cell, Layer)
+            or not hasattr(cell, "input_size")
+            or "mask" in cell._keywords()
+        ):
+            raise TypeError(f"ODERNNCell: expected a cell, got {cell!r}.")
+        check_drift(self, drift)
+        object.__setattr__(self, "cell", cell)
+        object.__setattr__(self, "drift", drift)
+        object.__setattr__(self, "solve_options", frozen_options(self, solve_options))
+
+    @property
+    def input_size(self) -> int:
+        """That of the cell."""
+        return self.cell.input_size  # type: ignore[attr-defined]
+
+    def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
+        """Draw the params of the cell and of the drift."""
+        keys = jax.random.split(key)
+        return {"cell": self.cell.init(keys[0], dtype), "drift": self._drift.init(keys[1], dtype)}
+
+    def init_state(self, params: Params, x: Array | None = None) -> State:
+        """The cell's initial state."""
+        return self.cell.init_state(params.get("cell", {}), x)
+
+    def step(
+        self, params: Params, state: State, x: Array, *, dt: Any = 1.0, **context: Any
+    ) -> tuple[Array, State]:
+        """Return the output and the new state of one sample."""
+        f = drift_function(self, self._drift, child_context(self._drift, 0, context))
+        h = self._flow(f, hidden_of(state), dt, params.get("drift", {}))
+        # The NaN of a failed solve goes round the cell, or it would reach the weights' gradient.
+        ok = ~jnp.isnan(h).any()
+        state = _where(ok, with_hidden(state, h), 0)
+        context = child_context(self.cell, 1, context | {"dt": dt})
+        return _where(ok, self.cell(params.get("cell", {}), state, x, **context), jnp.nan)
+
+    @property
+    def _drift(self) -> Layer:
+        return as_layer(self, self.drift)
+
+    def _keywords(self) -> frozenset[str]:
+        return self._drift._keywords() - {"t"} | self.cell._keywords() | {"dt"}
+
+    def _needs_t0(self) -> bool:
+        return self.cell._needs_t0()
+
+    def _setup_state(self, params: Params) -> State:
+        return self.cell._setup_state(params["cell"])
+
+
+def _where(ok: Array, tree: PyTree, other: float) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.where(ok, leaf, other) if is_inexact(leaf) else leaf, tree)
