@@ -1,0 +1,29 @@
+"""Cells whose step spans a time `dt`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.core.cell import Cell
+from jaxcells.core.checks import known, name_of
+from jaxcells.core.placement import select
+from jaxcells.core.types import Params, State
+
+
+class TimedCell(Cell):
+    """A cell whose `step` names `dt`. A negative one raises if it is concrete, else gives NaN."""
+
+    def __call__(
+        self, params: Params, state: State, x: Array, **context: Any
+    ) -> tuple[Array, State]:
+        """Take one step of duration `dt` (default 1); return `(y, state)`."""
+        dt = known(context.get("dt"))
+        # Other dtypes than real numbers are refused by the base class.
+        if dt is not None and dt.dtype.kind in "ifV" and not (dt >= 0).all():
+            raise ValueError(f"{name_of(self)}: expected dt to be 0 or more, got {dt}.")
+        return super().__call__(params, state, x, **context)
+
+    def _as_time(self, time: Any, x: Array) -> Array:
+        time = super()._as_time(time, x)
+        return select(time >= 0, time, jnp.nan)
