@@ -1,5 +1,8 @@
 """Recurrent cells and stiff ODE solvers for JAX, with every derivative working by default."""
 
+from jaxcells.analysis.fixed_points import fixed_points
+from jaxcells.analysis.jacobian import state_jacobian
+from jaxcells.analysis.lyapunov import lyapunov_exponents
 from jaxcells.cells.antisymmetric import AntisymmetricRNNCell
 from jaxcells.cells.cfc import CfCCell
 from jaxcells.cells.cornn import CoRNNCell
@@ -83,9 +86,12 @@ __all__ = [
     "SolveError",
     "Status",
     "Tsit5",
+    "fixed_points",
     "jacobian",
     "kron_matvec",
+    "lyapunov_exponents",
     "ode_function",
     "setup",
     "solve",
+    "state_jacobian",
 ]

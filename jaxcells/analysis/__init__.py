@@ -1,0 +1,1 @@
+"""The dynamics of cells and fields: Jacobians, fixed points and Lyapunov exponents."""

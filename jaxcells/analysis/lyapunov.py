@@ -1,0 +1,166 @@
+"""Lyapunov exponents, from the growth of an orthonormal frame that is carried along an orbit."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcells.analysis.dynamics import (
+    Coordinates,
+    System,
+    at_least_float32,
+    check_system,
+    evaluate,
+    start,
+)
+from jaxcells.continuous.field import Field
+from jaxcells.core.checks import check_array, check_count, checked_array, known
+from jaxcells.core.layer import checked_context, compiled, context_for
+from jaxcells.core.placement import place, select
+from jaxcells.core.types import Params, State
+from jaxcells.ode.methods.tsit5 import Tsit5
+from jaxcells.ode.solve import solve
+
+_NAME = "lyapunov_exponents"
+_MAX_STEPS = 2**16  # for each input of a field
+
+
+def lyapunov_exponents(
+    cell: System, params: Params, state: State, xs: Array, *, k: int | None = None, **context: Any
+) -> Array:
+    """The leading Lyapunov exponents of the orbit that `xs` drives from `state`, by QR.
+
+    They are means over the whole orbit, so their error falls with its length. Start from a state
+    on the attractor to leave a transient out. The work is done in float32 or wider.
+
+    Args:
+        cell: A cell or a chain of cells, whose exponents are per step; or a field, whose exponents
+            are per unit of time.
+        params: Its params.
+        state: Where the orbit starts; None for the initial state.
+        xs: The inputs, `(*batch, T, input_size)`. A single sequence also serves a batch of states.
+        k: How many exponents. Default: all N, where a complex unit counts twice.
+        **context: Passed to the cell at every step; a `key` is split over the steps. A field holds
+            each input for `dt` (default 1), and its time runs on from `t` (default 0).
+
+    Returns:
+        `(*batch, k)` natural logarithms of growth, descending. A direction that a singular Jacobian
+        removes gives −inf, or a negative number set by rounding. An orbit that does not stay
+        finite, or that the solver cannot follow, gives NaN.
+    """
+    check_system(_NAME, cell)
+    check_array(_NAME, "xs", xs)
+    if xs.ndim < 2 or not xs.shape[-2]:
+        raise ValueError(
+            f"{_NAME}: expected xs of shape (*batch, T, input_size) with T ≥ 1, got {xs.shape}."
+        )
+    dt = context.pop("dt", None) if isinstance(cell, Field) else None
+    context = checked_context(cell, context)
+    xs = at_least_float32(params, xs)
+    state, first = start(cell, params, state, xs[..., 0, :], **context)
+    batch = first.shape[:-1]
+    if isinstance(cell, Field):
+        context["dt"] = checked_array(_NAME, "dt", 1.0 if dt is None else dt, "iuf", (), batch)
+        if (dt := known(context["dt"])) is not None and not (np.isfinite(dt) & (dt > 0)).all():
+            raise ValueError(f"{_NAME}: expected dt to be positive and finite, got {dt}.")
+
+    coordinates = Coordinates(state, len(batch))
+    k = coordinates.size if k is None else k
+    check_count(_NAME, k=k)
+    if k > coordinates.size:
+        raise ValueError(
+            f"{_NAME}: expected k of at most {coordinates.size}, the size of the state, got {k}."
+        )
+    # Coordinate axes may span an invariant subspace and so miss the fastest growth for ever.
+    frame = np.linalg.qr(np.random.default_rng(0).normal(size=(coordinates.size, k)))[0]
+    return _exponents(cell, params, state, xs, frame.astype(coordinates.dtype), **context)
+
+
+@compiled
+def _exponents(
+    cell: System, params: Params, state: State, xs: Array, frame: Array, **context: Any
+) -> Array:
+    first = start(cell, params, state, xs[..., 0, :], **context_for(cell, context))[1]
+    rank, count = first.ndim - 1, xs.shape[-2]
+    keys = {"key": jax.random.split(context.pop("key"), count)} if "key" in context else {}
+
+    def step(carry: tuple[State, Array], inputs: Any) -> tuple[tuple[State, Array], Array]:
+        index, x, key = inputs
+        x = jnp.broadcast_to(x, first.shape)
+        if isinstance(cell, Field):
+            flow = functools.partial(_flow, cell, index)
+            state, frame, rates = cell._each_sample(flow, params, carry, x, context | key)
+        else:
+            state, frame, rates = _iterate(cell, params, carry, x, **context, **key)
+        finite = jnp.isfinite(Coordinates(state, rank).vector(state)).all(-1)
+        return (state, frame), select(finite, rates, jnp.nan)
+
+    frame = place(frame, frame.shape, Coordinates(state, rank).vector(state))
+    _, rates = jax.lax.scan(
+        step, (state, frame), (jnp.arange(count), jnp.moveaxis(xs, -2, 0), keys)
+    )
+    return -jnp.sort(-rates.mean(0), axis=-1)
+
+
+def _iterate(
+    cell: System, params: Params, carry: tuple[State, Array], x: Array, **context: Any
+) -> tuple[State, Array, Array]:
+    """One step of a cell: the new state and frame, and the logarithm of each column's growth."""
+    state, frame = carry
+    coordinates = Coordinates(state, x.ndim - 1)
+    state, moved = coordinates.push(lambda s: evaluate(cell, params, s, x, **context), frame)
+    frame = jnp.linalg.qr(moved)[0]
+    return state, frame, jnp.log(jnp.abs(jnp.sum(frame * moved, -2)))
+
+
+def _flow(
+    field: Field,
+    index: Array,
+    params: Params,
+    carry: tuple[State, Array],
+    x: Array,
+    *,
+    dt: Array,
+    t: Any = 0.0,
+    **context: Any,
+) -> tuple[State, Array, Array]:
+    """One sample of a field over one input: the new state and frame, and the mean rates of growth.
+
+    The frame Q is kept orthonormal as it moves. Factoring only after `dt` would lose to rounding
+    each direction that shrinks much faster than the first. With J Q = Q B + (a part normal to Q),
+
+        Q′ = J Q − Q B + Q (L − Lᵀ),   rates = diag B,
+
+    where L is the part of B below its diagonal.
+    """
+    state, frame = carry
+    coordinates = Coordinates(state, 0)
+
+    def motion(fraction: Array, y: tuple[Array, Array, Array], _: None) -> tuple[Array, ...]:
+        vector, q, _growth = y
+        time = {"t": t + (index + fraction) * dt} if "t" in field._keywords() else {}
+        slope, moved = Coordinates(coordinates.at(vector), 0).push(
+            lambda s: field.derivative(params, s, x, **context, **time), q
+        )
+        # With B = QᵀJQ, the solver's errors in QᵀQ = I would grow as fast as the field contracts.
+        b = jnp.linalg.solve(q.T @ q, q.T @ moved)
+        lower = jnp.tril(b, -1)
+        turn = moved + q @ (lower - lower.T - b)
+        return dt * coordinates.vector(slope), dt * turn, dt * jnp.diagonal(b)
+
+    tolerance = 1e-8 if coordinates.dtype == jnp.float64 else 1e-5
+    ys = solve(
+        motion,
+        (coordinates.vector(state), frame, jnp.zeros_like(frame[0])),
+        np.array([0.0, 1.0]),
+        method=Tsit5(),
+        rtol=tolerance,
+        atol=tolerance / 10,
+        max_steps=_MAX_STEPS,
+        throw=False,
+    ).ys
+    vector, frame, growth = (part[-1] for part in ys)
+    return coordinates.at(vector), jnp.linalg.qr(frame)[0], growth / select(dt > 0, dt, jnp.nan)
