@@ -1,0 +1,194 @@
+"""ODE-RNN and GRU-D on Character Trajectories, with 30% of the points dropped.
+
+python -m benchmarks.character_trajectories DATA.npz
+
+The task is that of Table 1 in Kidger, Morrill, Foster and Lyons (2020). docs/benchmarks.md
+describes the data file, and lists where the training departs from theirs.
+"""
+
+import argparse
+import functools
+import time
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxcells as jc
+
+KEYS = ("values_int16", "scale", "lengths", "labels")
+DROPPED = 0.3
+HELD_OUT = 0.15  # for validation, and as much again for the test
+BATCH = 32
+CHANNELS = 4  # the pen's three, and time
+CLASSES = 20
+MEMORY = 80  # about the mean number of kept points
+PUBLISHED = {"ODE-RNN": "95.4% and 97.9%", "GRU-D": "93.2% and 94.2%"}
+
+
+class Series(NamedTuple):
+    """Labelled series, with the kept points of each packed at its start."""
+
+    xs: np.ndarray  # (N, T, CHANNELS)
+    times: np.ndarray  # (N, T)
+    lengths: np.ndarray  # (N,)
+    labels: np.ndarray  # (N,)
+
+    def rows(self, index):
+        """The series at `index`."""
+        return Series(*(part[index] for part in self))
+
+
+def load(path):
+    """Return a list of `(length, 3)` arrays, and their labels."""
+    with np.load(path) as file:
+        if not set(KEYS) <= set(file):
+            raise ValueError(f"{path}: expected the arrays {list(KEYS)}, got {list(file)}.")
+        values, scale, lengths, labels = (file[key] for key in KEYS)
+    if values.shape != (shape := (int(lengths.sum()), CHANNELS - 1)):
+        raise ValueError(f"{path}: expected values_int16 of shape {shape}, got {values.shape}.")
+    if labels.shape != lengths.shape or not np.isin(labels, range(CLASSES)).all():
+        raise ValueError(
+            f"{path}: expected {len(lengths)} labels from 0 to {CLASSES - 1}, got {labels}."
+        )
+    return np.split(values * scale, np.cumsum(lengths)[:-1]), labels.astype(np.int32)
+
+
+def thin(rng, series, labels, time_step):
+    """Drop points of each series at random, and add the time as a channel."""
+    lengths = np.array([len(one) - int(DROPPED * len(one)) for one in series], np.int32)
+    xs = np.zeros((len(series), lengths.max(), CHANNELS), np.float32)
+    for row, one, length in zip(xs, series, lengths, strict=True):
+        kept = np.sort(rng.choice(len(one), length, replace=False))
+        row[:length] = np.column_stack([one[kept], kept * time_step])
+    return Series(xs, xs[..., -1], lengths, labels)
+
+
+def split(rng, data):
+    """Stratified training, validation and test parts, normalised by the training part."""
+    groups = [rng.permutation(np.flatnonzero(data.labels == label)) for label in range(CLASSES)]
+    cut = [np.split(group, round(HELD_OUT * len(group)) * np.array([1, 2])) for group in groups]
+    test, validation, train = map(np.concatenate, zip(*cut, strict=True))
+    seen = data.xs[train][np.arange(data.xs.shape[1]) < data.lengths[train, None]]
+    data = data._replace(xs=(data.xs - seen.mean(0)) / seen.std(0))
+    return data.rows(train), data.rows(validation), data.rows(test)
+
+
+def long_memory(sign):
+    """Gate biases with which a unit starts out keeping its state for up to `MEMORY` steps.
+
+    `sign` is 1 where the update gate weighs the old state, and −1 where it weighs the candidate.
+    """
+
+    def update_gate(key, shape, dtype):
+        # Halved, because the gate adds two biases.
+        return sign * jnp.log(jax.random.uniform(key, shape, dtype, 1, MEMORY)) / 2
+
+    return None, update_gate, None
+
+
+@functools.cache  # so that the seeds share one compilation
+def build(name):
+    """A classifier of the paper's size, which reads the state at the last kept point."""
+    if name == "ODE-RNN":
+        units = 32
+        hidden = [jc.Dense(units, units, activation=jnp.tanh)] * 3
+        drift = jc.Chain(*hidden, jc.Dense(units, units))
+        gru = jc.GRUCell(CHANNELS, units, init_bias=long_memory(1))
+        cell = jc.ODERNNCell(gru, drift, method=jc.Tsit5(), fixed_steps=1)
+    else:
+        units = 47
+        cell = jc.GRUDCell(CHANNELS, units, init_bias=long_memory(-1))
+    sequence = jc.Recurrence(cell, return_sequence=False)
+    return jc.Chain(sequence, jc.Dense(units, CLASSES))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def evaluate(model, params, data):
+    """The mean cross-entropy and the accuracy."""
+    logits, _ = model(params, None, data.xs, lengths=data.lengths, times=data.times)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, data.labels)
+    return losses.mean(), (logits.argmax(-1) == data.labels).mean()
+
+
+ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run_epoch(model, params, moments, batches, rate):
+    """One step of Adam for each batch."""
+
+    def step(carry, batch):
+        params, moments = carry
+        grads, _ = jax.grad(evaluate, 1, has_aux=True)(model, params, batch)
+        updates, moments = ADAM.update(grads, moments)
+        return (jax.tree.map(lambda p, u: p - rate * u, params, updates), moments), None
+
+    return jax.lax.scan(step, (params, moments), batches)[0]
+
+
+def fit(model, seed, rng, train, validation, epochs, peak_rate, verbose):
+    """Return the best epoch on the validation part, its accuracy there, and its params."""
+    params = model.init(jax.random.key(seed))
+    moments, history, count = ADAM.init(params), [], len(train.labels)
+    for epoch in range(1, epochs + 1):
+        order = rng.permutation(count)[: count - count % BATCH].reshape(-1, BATCH)
+        rate = peak_rate * (1 + np.cos(np.pi * (epoch - 1) / epochs)) / 2
+        params, moments = run_epoch(model, params, moments, train.rows(order), rate)
+        loss, accuracy = map(float, evaluate(model, params, validation))
+        if not np.isfinite(loss):
+            raise FloatingPointError(f"The validation loss is {loss} after epoch {epoch}.")
+        history.append((accuracy, -loss, epoch, params))
+        if verbose:
+            print(f"  epoch {epoch}: validation loss {loss:.3f}, {accuracy:.1%}", flush=True)
+    accuracy, _, epoch, params = max(history)
+    return epoch, accuracy, params
+
+
+def measure(name, seed, series, labels, args):
+    """Train one model, print its line, and return the accuracy of the last part scored."""
+    start, model, rng = time.process_time(), build(name), np.random.default_rng(seed)
+    train, validation, test = split(rng, thin(rng, series, labels, args.time_step))
+    epoch, accuracy, params = fit(
+        model, seed, rng, train, validation, args.epochs, args.rate, args.verbose
+    )
+    line = f"{name}, seed {seed}: epoch {epoch} of {args.epochs}, validation {accuracy:.2%}"
+    if not args.no_test:
+        accuracy = float(evaluate(model, params, test)[1])
+        line += f", test {accuracy:.2%}"
+    print(f"{line} ({time.process_time() - start:.0f} CPU seconds)", flush=True)
+    return accuracy
+
+
+def main(argv=None):
+    """Print each seed's result as it finishes, and each model's mean."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", help=f"an .npz file with the arrays {', '.join(KEYS)}")
+    parser.add_argument("--models", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--rate", type=float, default=1e-2, help="the first learning rate")
+    parser.add_argument("--time-step", type=float, default=0.01, help="between undropped points")
+    parser.add_argument("--no-test", action="store_true", help="for tuning: skip the test part")
+    parser.add_argument("--verbose", action="store_true", help="print every epoch")
+    args = parser.parse_args(argv)
+    for option in ("epochs", "rate", "time_step"):
+        if not (value := getattr(args, option)) > 0:
+            parser.error(f"expected a positive --{option.replace('_', '-')}, got {value}")
+
+    series, labels = load(args.path)
+    for name in args.models:
+        scores = 100 * np.array([measure(name, seed, series, labels, args) for seed in args.seeds])
+        spread = f" ± {scores.std(ddof=1):.2f}" if len(scores) > 1 else ""
+        part = "validation" if args.no_test else "test"
+        print(
+            f"{name}: mean {part} accuracy {scores.mean():.2f}%{spread}; "
+            f"published test accuracy {PUBLISHED[name]}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
