@@ -1,4 +1,4 @@
-"""The conformance of the cells that run no solver, and that no exported cell is left out."""
+"""The conformance of the cells that run no solver, and that no exported class is left out."""
 
 import inspect
 
@@ -7,16 +7,24 @@ import pytest
 import jaxcells as jc
 from tests.conformance.suite import CASES, Suite, over_cases, trial  # noqa: F401
 
-EXPORTED = [
-    value
-    for value in (getattr(jc, name) for name in jc.__all__)
-    if inspect.isclass(value) and issubclass(value, jc.Cell) and value is not jc.Cell
-]
+
+def exported(base):
+    return [
+        value
+        for value in (getattr(jc, name) for name in jc.__all__)
+        if inspect.isclass(value) and issubclass(value, base) and value is not base
+    ]
 
 
-@pytest.mark.parametrize("kind", [*EXPORTED, jc.Chain], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", [*exported(jc.Cell), jc.Chain], ids=lambda kind: kind.__name__)
 def test_every_exported_cell_has_a_case(kind):
     assert kind in {type(case.cell) for case in CASES}, "Add a Case in tests/conformance/cases/."
+
+
+@pytest.mark.parametrize("kind", exported(jc.Field), ids=lambda kind: kind.__name__)
+def test_every_exported_field_has_a_case(kind):
+    fields = {type(case.cell.field) for case in CASES if isinstance(case.cell, jc.ODECell)}
+    assert kind in fields, "Add a Case of ODECell(field) in tests/conformance/cases/."
 
 
 @over_cases(solving=False)
