@@ -71,7 +71,7 @@ def fixed_points(
     eigenvalues, stable = _stability(trials.jacobian[kept], isinstance(cell, Field))
     states = jax.tree.map(lambda leaf: leaf[kept], states)
     residuals = np.abs(trials.value[kept]).max(1)
-    return jax.device_put(FixedPoints(states, residuals, eigenvalues, stable))
+    return FixedPoints(*jax.device_put((states, residuals, eigenvalues, stable)))
 
 
 def _check_concrete(tree: Any) -> None:
@@ -86,7 +86,7 @@ def _check_concrete(tree: Any) -> None:
 def _search(
     cell: System, params: Params, guesses: State, x: Array, **context: Any
 ) -> tuple[State, Trial, Array]:
-    """For each guess: the state where the search ends, the trial there, and whether it is a root."""
+    """For each guess: the state where the search ends, its trial, and whether it is a root."""
     guesses, xs = start(cell, params, guesses, x, **context)
     if not all(map(is_inexact, jax.tree.leaves(guesses))):
         dtypes = [str(leaf.dtype) for leaf in jax.tree.leaves(guesses)]
@@ -134,4 +134,5 @@ def _stability(jacobians: np.ndarray, is_field: bool) -> tuple[np.ndarray, np.nd
     growth = values.real if is_field else np.abs(values) - 1
     margin = _ROUNDING * float(np.finfo(jacobians.dtype).eps) * np.abs(values)
     ordered = np.take_along_axis(values, np.argsort(-growth, axis=1, kind="stable"), 1)
-    return ordered.astype(np.result_type(jacobians, np.complex64)), (growth < -margin).all(1)
+    stable = np.asarray((growth < -margin).all(1))
+    return ordered.astype(np.result_type(jacobians, np.complex64)), stable

@@ -1,0 +1,82 @@
+"""`state_jacobian` against `vmap(jacfwd)` on Flax's cells: python -m benchmarks.jacobians"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen
+
+import jaxcells as jc
+from benchmarks import timing
+
+INPUTS = 16
+SIZES = ((32, 64), (8, 256), (1, 512))  # batch, hidden size
+
+
+def lstm_weights(params):
+    """The params of `jc.LSTMCell` as those of Flax's LSTM cells."""
+    w, u = (jnp.split(params[name], 4) for name in ("weight_ih", "weight_hh"))
+    b = jnp.split(params["bias_ih"] + params["bias_hh"], 4)
+    from_x = {f"i{gate}": {"kernel": w[i].T} for i, gate in enumerate("ifgo")}
+    return from_x | {f"h{gate}": {"kernel": u[i].T, "bias": b[i]} for i, gate in enumerate("ifgo")}
+
+
+def gru_weights(params):
+    """The params of `jc.GRUCell` as those of Flax's."""
+    names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+    w, u, b, c = (jnp.split(params[name], 3) for name in names)
+    weights = {"in": {"kernel": w[2].T, "bias": b[2]}, "hn": {"kernel": u[2].T, "bias": c[2]}}
+    for i, gate in enumerate("rz"):
+        weights[f"i{gate}"] = {"kernel": w[i].T, "bias": b[i] + c[i]}
+        weights[f"h{gate}"] = {"kernel": u[i].T}
+    return weights
+
+
+def lstm_step(module, weights, vector, x):
+    """Flax's step on one vector, h and then c."""
+    h, c = jnp.split(vector, 2)
+    (c, h), _ = module.apply({"params": weights}, (c, h), x)
+    return jnp.concatenate([h, c])
+
+
+def gru_step(module, weights, h, x):
+    """Flax's step."""
+    return module.apply({"params": weights}, h, x)[0]
+
+
+CELLS = {
+    "LSTM": (jc.LSTMCell, (linen.LSTMCell, linen.OptimizedLSTMCell), lstm_weights, lstm_step),
+    "GRU": (jc.GRUCell, (linen.GRUCell,), gru_weights, gru_step),
+}
+
+
+def row(name, batch, size):
+    """One row of the table, against the faster of Flax's cells."""
+    ours, modules, convert, step = CELLS[name]
+    cell, rng = ours(INPUTS, size), np.random.default_rng(0)
+    params, sample = jc.setup(jax.random.key(0), cell)
+    state = jax.tree.map(lambda _: jnp.float32(rng.uniform(-1, 1, (batch, size))), sample)
+    x = jnp.float32(rng.normal(size=(batch, INPUTS)))
+    vector, weights = jnp.concatenate(jax.tree.leaves(state), 1), convert(params)
+
+    closed = jax.jit(functools.partial(jc.state_jacobian, cell))
+    calls = {"ours": functools.partial(closed, params, state, x)}
+    for module in modules:
+        forward = jax.vmap(jax.jacfwd(functools.partial(step, module(size)), 1), (None, 0, 0))
+        calls[module] = functools.partial(jax.jit(forward), weights, vector, x)
+        np.testing.assert_allclose(calls["ours"](), calls[module](), atol=1e-5)
+    times = timing.medians(calls, budget=1.0)
+    own, peer = times.pop("ours"), min(times.values())
+    return name, batch, size, *map(timing.milliseconds, (own, peer)), f"{peer / own:.1f}×"
+
+
+def main():
+    """Print the table."""
+    rows = [row(name, *sizes) for name in CELLS for sizes in SIZES]
+    print(timing.environment("flax"), end="\n\n")
+    print(timing.table(("cell", "batch", "H", "jaxcells, ms", "Flax, ms", "ratio"), rows))
+
+
+if __name__ == "__main__":
+    main()
