@@ -10,6 +10,7 @@ import torch
 
 import jaxcells as jc
 from benchmarks import timing
+from benchmarks.flax_weights import flax_variables
 
 SHAPES = ((1, 1000, 8, 32), (32, 200, 16, 64), (64, 100, 128, 256))  # batch, T, input, hidden
 CELLS = {"LSTM": jc.LSTMCell, "GRU": jc.GRUCell}
@@ -30,16 +31,8 @@ def by_jaxcells(cell, **options):
 
 def by_flax(kind, params):
     """Each of Flax's cells of this kind, and its variables with the values of `params`."""
-    gates, size = ("ifgo" if kind == "LSTM" else "rzn"), params["weight_hh"].shape[1]
-    variables = {}
-    for index, gate in enumerate(gates):
-        part = {name: value[index * size : (index + 1) * size] for name, value in params.items()}
-        into, back = {"kernel": part["weight_ih"].T}, {"kernel": part["weight_hh"].T}
-        if gate == "n":
-            into["bias"], back["bias"] = part["bias_ih"], part["bias_hh"]
-        else:
-            (back if kind == "LSTM" else into)["bias"] = part["bias_ih"] + part["bias_hh"]
-        variables |= {f"i{gate}": into, f"h{gate}": back}
+    size = params["weight_hh"].shape[1]
+    variables = flax_variables(kind, params)["params"]
     for cell in (nn.LSTMCell, nn.OptimizedLSTMCell) if kind == "LSTM" else (nn.GRUCell,):
         yield cell.__name__, programs(nn.RNN(cell(size)).apply), {"params": {"cell": variables}}
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells.core.cell import Cell
+from jaxcells.cells.timed import TimedCell
 from jaxcells.core.checks import is_traced, known, name_of
 from jaxcells.core.layer import checked_context
-from jaxcells.core.placement import real_dtype, select, widened
+from jaxcells.core.placement import widened
 from jaxcells.core.static import frozen_tree, thawed_tree
-from jaxcells.core.types import Params, PyTree, State
+from jaxcells.core.types import DType, Params, PyTree, State
 from jaxcells.ode.options import check_options
 from jaxcells.ode.solve import solve
 
@@ -55,7 +55,7 @@ def first_failure(result: Array, rank: int, options: Options) -> tuple[int, ...]
     return tuple(np.argwhere(values)[0][:rank].tolist())
 
 
-class SolvingCell(Cell):
+class SolvingCell(TimedCell):
     """A timed cell that solves an ODE for each sample."""
 
     solve_options: Options
@@ -64,21 +64,18 @@ class SolvingCell(Cell):
         self, params: Params, state: State, x: Array, **context: Any
     ) -> tuple[Array, State]:
         """Take one step of duration `dt` (default 1); return `(y, state)`."""
-        if (dt := known(context.get("dt"))) is not None and not (dt >= 0).all():
-            raise ValueError(f"{name_of(self)}: expected dt to be 0 or more, got {dt}.")
         y, after = super().__call__(params, state, x, **context)
         if (index := first_failure(y, x.ndim - 1, self.solve_options)) is not None:
             # A compiled batch cannot raise, so run that sample on its own to hear why it failed.
             params, state, x = self._prepare(params, state, jnp.asarray(x))
+            dt = context.get("dt")
             spans = jnp.broadcast_to(self._as_time(1.0 if dt is None else dt, x), x.shape[:-1])
             state, x, dt = jax.tree.map(lambda leaf: leaf[index], (state, x, spans))
             self.step(params, state, x, **checked_context(self, context) | {"dt": dt})
         return y, after
 
-    def _as_time(self, time: Any, x: Array) -> Array:
-        return jnp.asarray(time, widened(real_dtype(x.dtype)))
+    def _time_dtype(self, x: Array) -> DType:
+        return widened(super()._time_dtype(x))
 
     def _flow(self, f: Callable[..., PyTree], y0: PyTree, dt: Array, args: Any) -> PyTree:
-        # A negative dt is made a time that the solver refuses.
-        ts = jnp.stack([jnp.zeros_like(dt), select(dt >= 0, dt, jnp.nan)])
-        return flow(f, y0, ts, args, self.solve_options)
+        return flow(f, y0, jnp.stack([jnp.zeros_like(dt), dt]), args, self.solve_options)

@@ -113,6 +113,8 @@ def setup(key: Array, layer: Component, dtype: DType = jnp.float32) -> tuple[Par
             f"setup: expected (key, layer) with a Layer or a Field, got {name_of(layer)} "
             "as the layer."
         )
+    if isinstance(key, int):
+        raise TypeError(f"setup: expected a key such as jax.random.key({key}), got the int {key}.")
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(f"setup: dtype must be floating or complex, got {jnp.dtype(dtype)}.")
     if jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(dtype) and dtype not in (float, complex):

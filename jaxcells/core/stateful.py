@@ -94,7 +94,10 @@ class Stateful(Component):
 
     def _as_time(self, time: Any, x: Array) -> Array:
         """A time in the dtype that the equations want."""
-        return jnp.asarray(time, real_dtype(x.dtype))
+        return jnp.asarray(time, self._time_dtype(x))
+
+    def _time_dtype(self, x: Array) -> DType:
+        return real_dtype(x.dtype)
 
     def _like_state(self, method: str, result: State, state: State) -> State:
         """Require of a subclass's result the structure and shapes of the state, and cast it."""

@@ -80,7 +80,8 @@ def as_layer(owner: object, layer: Any) -> Layer:
     if isinstance(layer, Layer):
         return layer
     if not callable(layer) or isinstance(layer, type | Component):
-        raise TypeError(f"{name_of(owner)}: expected a layer or a function, got {layer!r}.")
+        hint = " A field needs ODECell around it." if isinstance(layer, Component) else ""
+        raise TypeError(f"{name_of(owner)}: expected a layer or a function, got {layer!r}.{hint}")
     return Function(layer)
 
 

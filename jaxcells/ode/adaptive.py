@@ -59,7 +59,8 @@ class Adaptive(Stepper):
 
     @property
     def chunk(self) -> int:
-        return math.isqrt(self.max_steps - 1) + 1
+        # A short tape has room for every state, and the way back then recomputes none.
+        return 1 if self.max_steps <= 128 else math.isqrt(self.max_steps - 1) + 1
 
     def prefers_turns(self, size: int) -> bool:
         # A member's matrices then stay in the cache, and none waits for the slowest.

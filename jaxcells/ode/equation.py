@@ -138,7 +138,8 @@ def _checked_slope(slope: PyTree, layout: Layout) -> PyTree:
         raise ValueError(
             "solve: expected f to return the structure and shapes of y0, "
             f"{layout.structure.unflatten(layout.shapes)}, "
-            f"got {got.structure.unflatten(got.shapes)}."
+            f"got {got.structure.unflatten(got.shapes)}. "
+            "A list counts as a pytree of its items; jnp.array makes a vector of it."
         )
     if any(mine > theirs for mine, theirs in zip(got.complex, layout.complex, strict=True)):
         raise TypeError(

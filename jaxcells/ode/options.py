@@ -1,5 +1,6 @@
 """Checking the arguments of `solve`."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells.core.checks import check_callable, check_count, check_flag, check_shape, known
+from jaxcells.core.layer import Component
 from jaxcells.core.placement import is_inexact
 from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.ravel import Layout
@@ -55,6 +57,24 @@ def check_options(
     }.items():
         if all(option is not None for option in pair):
             raise ValueError(f"solve: got both {names}; expected at most one of them.")
+
+
+def check_function(f: Any) -> None:
+    """Require something that can be called as `f(t, y, args)`."""
+    if isinstance(f, Component):
+        raise TypeError(
+            f"solve: expected a function f(t, y, args), got {f!r}. ode_function(field) makes one "
+            "of a field, and Relaxation(cell) makes a field of a cell."
+        )
+    check_callable("solve", f=f)
+    try:
+        signature = inspect.signature(f, follow_wrapped=False)
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return
+    try:
+        signature.bind("t", "y", "args")
+    except TypeError:
+        raise TypeError(f"solve: expected a function f(t, y, args), got f{signature}.") from None
 
 
 def as_state(y0: PyTree) -> PyTree:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells.core.checks import check_callable, known
+from jaxcells.core.checks import known
 from jaxcells.core.placement import common_dtype, real_dtype, select, vary, varying_axes, widened
 from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.colouring import Sparsity
@@ -80,7 +80,7 @@ def solve(
     Raises:
         SolveError: If the solve fails, `throw` is true and the status is concrete.
     """
-    check_callable("solve", f=f)
+    options.check_function(f)
     options.check_options(
         method, dt0, fixed_steps, max_steps, mass_matrix, jac, jac_sparsity, adjoint, throw
     )

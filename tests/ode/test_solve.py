@@ -84,6 +84,9 @@ def test_results_are_on_the_device_of_the_state():
     [
         ({"f": lambda t, y, _: y[:1]}, ValueError, r"shapes of y0, \(2,\), got \(1,\)"),
         ({"f": lambda t, y, _: 1j * y}, TypeError, "make y0 complex"),
+        ({"f": lambda t, y: y}, TypeError, r"f\(t, y, args\), got f\(t, y\)"),
+        ({"f": jc.GRUCell(2, 2)}, TypeError, r"ode_function\(field\) makes one"),
+        ({"y0": [1.0, 0.0]}, ValueError, "jnp.array makes a vector"),
         ({"y0": {}}, ValueError, "at least one number"),
         ({"ts": 1.0}, ValueError, r"vector of times, got shape \(\)"),
         ({"method": jc.Rodas5P}, TypeError, r"with \(\)"),
