@@ -11,7 +11,7 @@ import jaxcells as jc
 from benchmarks import timing
 
 INPUTS = 16
-SIZES = ((32, 64), (8, 256), (1, 512))  # batch, hidden size
+SIZES = ((32, 64), (1, 512))  # batch, hidden size
 
 
 def lstm_weights(params):
@@ -66,16 +66,27 @@ def row(name, batch, size):
         forward = jax.vmap(jax.jacfwd(functools.partial(step, module(size)), 1), (None, 0, 0))
         calls[module] = functools.partial(jax.jit(forward), weights, vector, x)
         np.testing.assert_allclose(calls["ours"](), calls[module](), atol=1e-5)
-    times = timing.medians(calls, budget=1.0)
-    own, peer = times.pop("ours"), min(times.values())
-    return name, batch, size, *map(timing.milliseconds, (own, peer)), f"{peer / own:.1f}×"
+    # No method can be faster than writing an array of the result's size.
+    calls["fill"] = functools.partial(jax.jit(lambda v: v[:, :, None] + v[:, None, :]), vector)
+    # In turns, each call empties the processor's caches for the next. Repeated, they stay warm.
+    in_turns = timing.medians(calls, budget=0.6)
+    repeated = {key: timing.medians({0: call}, budget=0.15)[0] for key, call in calls.items()}
+    return name, batch, size, *compared(in_turns), *compared(repeated)
+
+
+def compared(times):
+    """Flax's time over ours, and the time to fill an array."""
+    own, fill = times.pop("ours"), times.pop("fill")
+    peer = min(times.values())
+    ratio = f"{timing.milliseconds(peer)} / {timing.milliseconds(own)} = {peer / own:.1f}×"
+    return ratio, timing.milliseconds(fill)
 
 
 def main():
     """Print the table."""
     rows = [row(name, *sizes) for name in CELLS for sizes in SIZES]
     print(timing.environment("flax"), end="\n\n")
-    print(timing.table(("cell", "batch", "H", "jaxcells, ms", "Flax, ms", "ratio"), rows))
+    print(timing.table(("cell", "batch", "H", "in turns", "fill", "repeated", "fill"), rows))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,10 @@ class GatedCell(Units, Cell):
     def _jacobian(self, params: Params, state: State, x: Array) -> UnitJacobian | None:
         if not self._unitwise or is_complex(x) or type(self).step is not GatedCell.step:
             return None
-        from_x, from_h = affine(params, "ih", x), affine(params, "hh", hidden_of(state))
+        from_x = affine(params, "ih", x)
+        # For one sample, XLA would make a transposed copy of the weights for `affine`, and that
+        # takes longer than the whole Jacobian.
+        from_h = params["weight_hh"] @ hidden_of(state) + params.get("bias_hh", 0)
         return UnitJacobian.of(
             lambda state, from_h: self._update(params, state, from_x, from_h),
             state,

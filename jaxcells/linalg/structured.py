@@ -77,11 +77,20 @@ class UnitJacobian(NamedTuple):
 
     def matrix(self) -> Array:
         """The Jacobian as one matrix."""
-        rows = [
-            jnp.concatenate([block + _diag(row[0]), *map(_diag, row[1:])], 1)
-            for block, row in zip(self.mixing, self.direct, strict=True)
-        ]
-        return jnp.concatenate(rows)
+        # Selecting over (unit, part, unit) writes each entry once. Joining blocks side by side
+        # would store them first and then copy them.
+        parts, units = len(self.mixing), len(self.mixing[0])
+        part = jnp.arange(parts)[None, :, None]
+        same = jnp.eye(units, dtype=bool)[:, None]
+
+        def band(block: Array, direct: tuple[Array, ...]) -> Array:
+            if parts == 1:
+                return block + _diag(direct[0])
+            entries = sum(jnp.where(part == q, d[:, None, None], 0) for q, d in enumerate(direct))
+            rows = jnp.where(part == 0, block[:, None], 0) + jnp.where(same, entries, 0)
+            return rows.reshape(units, parts * units)
+
+        return jnp.concatenate(list(map(band, self.mixing, self.direct)))
 
     def solver(self, scale: Array) -> Solver:
         """Return `b ↦ (I − scale·J)⁻¹ b`.

@@ -74,6 +74,17 @@ def test_bfloat16_stays(cell):
     assert jax.eval_shape(jacobian).dtype == jnp.bfloat16
 
 
+@pytest.mark.parametrize("cell", [LSTM, jc.Chain(LSTM)], ids=["closed", "forward"])
+def test_sharded_like_the_input(cell):
+    params = drawn(cell)
+    with jax.set_mesh(
+        jax.make_mesh((2,), ("batch",), axis_types=(jax.sharding.AxisType.Explicit,))
+    ):
+        x = jax.device_put(np.ones((2, 2), np.float32), jax.P("batch"))
+        result = jax.eval_shape(lambda x: jc.state_jacobian(cell, params, None, x), x)
+    assert result.sharding.spec == jax.P("batch", None, None)
+
+
 def test_bad_input():
     with pytest.raises(TypeError, match="expected a cell or a field"):
         jc.state_jacobian(jnp.tanh, {}, None, ZERO)
