@@ -9,56 +9,38 @@ from flax import linen
 
 import jaxcells as jc
 from benchmarks import timing
+from benchmarks.flax_weights import flax_variables
 
 INPUTS = 16
 SIZES = ((32, 64), (1, 512))  # batch, hidden size
 
 
-def lstm_weights(params):
-    """The params of `jc.LSTMCell` as those of Flax's LSTM cells."""
-    w, u = (jnp.split(params[name], 4) for name in ("weight_ih", "weight_hh"))
-    b = jnp.split(params["bias_ih"] + params["bias_hh"], 4)
-    from_x = {f"i{gate}": {"kernel": w[i].T} for i, gate in enumerate("ifgo")}
-    return from_x | {f"h{gate}": {"kernel": u[i].T, "bias": b[i]} for i, gate in enumerate("ifgo")}
-
-
-def gru_weights(params):
-    """The params of `jc.GRUCell` as those of Flax's."""
-    names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
-    w, u, b, c = (jnp.split(params[name], 3) for name in names)
-    weights = {"in": {"kernel": w[2].T, "bias": b[2]}, "hn": {"kernel": u[2].T, "bias": c[2]}}
-    for i, gate in enumerate("rz"):
-        weights[f"i{gate}"] = {"kernel": w[i].T, "bias": b[i] + c[i]}
-        weights[f"h{gate}"] = {"kernel": u[i].T}
-    return weights
-
-
 def lstm_step(module, weights, vector, x):
     """Flax's step on one vector, h and then c."""
     h, c = jnp.split(vector, 2)
-    (c, h), _ = module.apply({"params": weights}, (c, h), x)
+    (c, h), _ = module.apply(weights, (c, h), x)
     return jnp.concatenate([h, c])
 
 
 def gru_step(module, weights, h, x):
     """Flax's step."""
-    return module.apply({"params": weights}, h, x)[0]
+    return module.apply(weights, h, x)[0]
 
 
 CELLS = {
-    "LSTM": (jc.LSTMCell, (linen.LSTMCell, linen.OptimizedLSTMCell), lstm_weights, lstm_step),
-    "GRU": (jc.GRUCell, (linen.GRUCell,), gru_weights, gru_step),
+    "LSTM": (jc.LSTMCell, (linen.LSTMCell, linen.OptimizedLSTMCell), lstm_step),
+    "GRU": (jc.GRUCell, (linen.GRUCell,), gru_step),
 }
 
 
 def row(name, batch, size):
     """One row of the table, against the faster of Flax's cells."""
-    ours, modules, convert, step = CELLS[name]
+    ours, modules, step = CELLS[name]
     cell, rng = ours(INPUTS, size), np.random.default_rng(0)
     params, sample = jc.setup(jax.random.key(0), cell)
     state = jax.tree.map(lambda _: jnp.float32(rng.uniform(-1, 1, (batch, size))), sample)
     x = jnp.float32(rng.normal(size=(batch, INPUTS)))
-    vector, weights = jnp.concatenate(jax.tree.leaves(state), 1), convert(params)
+    vector, weights = jnp.concatenate(jax.tree.leaves(state), 1), flax_variables(name, params)
 
     closed = jax.jit(functools.partial(jc.state_jacobian, cell))
     calls = {"ours": functools.partial(closed, params, state, x)}
