@@ -149,7 +149,8 @@ def fit(model, seed, rng, train, validation, epochs, peak_rate, verbose):
 
 def measure(name, seed, series, labels, args):
     """Train one model, print its line, and return the accuracy of the last part scored."""
-    start, model, rng = time.process_time(), build(name), np.random.default_rng(seed)
+    # One split for all seeds, or tuning on one seed would see the test series of another.
+    start, model, rng = time.process_time(), build(name), np.random.default_rng(0)
     train, validation, test = split(rng, thin(rng, series, labels, args.time_step))
     epoch, accuracy, params = fit(
         model, seed, rng, train, validation, args.epochs, args.rate, args.verbose
@@ -167,7 +168,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", help=f"an .npz file with the arrays {', '.join(KEYS)}")
     parser.add_argument("--models", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="of the weights")
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--rate", type=float, default=1e-2, help="the first learning rate")
     parser.add_argument("--time-step", type=float, default=0.01, help="between undropped points")
