@@ -1,0 +1,133 @@
+"""Layers and cells as Linen modules."""
+
+from dataclasses import field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from flax.core import unfreeze
+from jax import Array
+
+from jaxcells.core.checks import name_of
+from jaxcells.core.layer import Layer
+from jaxcells.core.types import DType, Shape, State
+from jaxcells.interop.flax.wrapping import (
+    check_cell,
+    check_layer,
+    draw,
+    first_carry,
+    first_carry_unbound,
+    has_trained_state,
+    with_key,
+)
+
+
+class _LinenWrapper(linen.Module):
+    """What the Linen wrappers share: the params, and a call that may draw a key."""
+
+    @property
+    def _wrapped(self) -> Layer:
+        raise NotImplementedError
+
+    def setup(self) -> None:
+        """Declare the one param, `layer`."""
+        self._params = self.param("layer", draw, self._wrapped, self.param_dtype)
+
+    @linen.nowrap
+    def _run(
+        self, state: State, x: Array, deterministic: bool | None, context: dict[str, Any]
+    ) -> tuple[Any, State]:
+        def draw_key(required: bool) -> Array | None:
+            if self.has_rng("dropout"):
+                return self.make_rng("dropout")
+            if required and not self.is_initializing():
+                raise ValueError(
+                    f"{name_of(self)}: got deterministic=False but no key. Expected key=, or "
+                    "rngs={'dropout': ...} in apply; flax.linen.RNN passes that stream on only "
+                    "with split_rngs={'params': False, 'dropout': True}."
+                )
+            return None
+
+        context = with_key(self, self._wrapped, deterministic, context, draw_key)
+        return self._wrapped(unfreeze(self._params), state, x, **context)
+
+
+class LinenLayer(_LinenWrapper):
+    """Any layer as a Linen module, whose params are the layer's, under the name `layer`.
+
+    Args:
+        layer: The layer.
+        param_dtype: The dtype in which the params are drawn.
+        deterministic: True withholds every key from the layer, which turns dropout off. Otherwise
+            a layer that takes `key` and is given none gets one from the `dropout` stream. If there
+            is no such stream, None leaves dropout off and False is an error.
+    """
+
+    layer: Layer
+    param_dtype: DType = field(default=jnp.float32, kw_only=True)
+    deterministic: bool | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_layer(self, self.layer)
+        super().__post_init__()
+
+    @property
+    def _wrapped(self) -> Layer:
+        return self.layer
+
+    def __call__(
+        self, x: Array, state: State = None, *, deterministic: bool | None = None, **context: Any
+    ) -> tuple[Any, State]:
+        """Return `(y, state)`. A `deterministic` given here overrides the module's."""
+        return self._run(state, x, deterministic, context)
+
+
+class LinenCell(_LinenWrapper, linen.RNNCellBase):
+    """A cell that `flax.linen.RNN` accepts. Its carry is the cell's state.
+
+    Args:
+        cell: A cell, or a chain of cells and stateless layers.
+        param_dtype: The dtype in which the params are drawn.
+        deterministic: As for `LinenLayer`.
+    """
+
+    cell: Layer
+    param_dtype: DType = field(default=jnp.float32, kw_only=True)
+    deterministic: bool | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_cell(self, self.cell, "LinenLayer")
+        super().__post_init__()
+
+    @property
+    def _wrapped(self) -> Layer:
+        return self.cell
+
+    def __call__(
+        self, carry: State, inputs: Array, *, deterministic: bool | None = None, **context: Any
+    ) -> tuple[State, Array]:
+        """Take one step, and return `(carry, y)`, in Flax's order."""
+        y, carry = self._run(carry, inputs, deterministic, context)
+        return carry, y
+
+    @linen.nowrap
+    def initialize_carry(self, rng: Array, input_shape: Shape) -> State:
+        """The cell's initial state for inputs of shape `(*batch, input_size)`; `rng` is unused.
+
+        A trained state is among the params, so for that the module must be bound.
+        """
+        if self.scope is not None:
+            return first_carry(self.cell, tuple(input_shape), unfreeze(self._params))
+        params = jax.eval_shape(lambda: draw(jax.random.key(0), self.cell, self.param_dtype))
+        if has_trained_state(self.cell, params):
+            raise ValueError(
+                f"LinenCell: got initialize_carry on an unbound module, but {self.cell!r} keeps "
+                "its initial state in its params. Expected module.bind(variables) first."
+            )
+        return first_carry_unbound(self.cell, tuple(input_shape), jnp.dtype(self.param_dtype))
+
+    @property
+    def num_feature_axes(self) -> int:
+        """An input has one axis after those of the batch."""
+        return 1
