@@ -1,0 +1,5 @@
+"""Recurrent layers from ONNX models."""
+
+from jaxcells.interop.onnx.convert import from_onnx
+
+__all__ = ["from_onnx"]
