@@ -92,8 +92,9 @@ def test_boxed_frozen_and_bound_variables():
 @both
 def test_dtypes(make):
     half = jnp.bfloat16
+    init = {"recurrent_kernel_init": jax.nn.initializers.normal()}  # orthogonal needs float32
     for dtype, expected in (None, half), (half, half), (jnp.float32, jnp.float32):
-        module, variables = make("SimpleCell", dtype=dtype, param_dtype=half)
+        module, variables = make("SimpleCell", dtype=dtype, param_dtype=half, **init)
         _, params = from_flax(module, variables)
         assert {value.dtype for value in params.values()} == {jnp.dtype(expected)}
     assert_same_step(module, variables)

@@ -154,7 +154,7 @@ def _nnx_linears(module: Any, layout: Layout) -> dict[str, nnx.Linear]:
 
 def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Array]:
     """The arrays of nested mappings, by their paths."""
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for key, value in tree.items():
         path = f"{prefix}{key}"
         if isinstance(value, nnx.Variable):
