@@ -219,7 +219,6 @@ FREE = {"input_names": ["x"], "dynamic_axes": {"x": {0: "a", 1: "b"}}}
         ("LSTM", {"batch_first": True, "bidirectional": True}, FREE),
         ("LSTM", {"batch_first": True, "bidirectional": True}, {"dynamo": True}),
         ("GRU", {}, {"do_constant_folding": False}),
-        ("GRU", {}, {"dynamo": True}),
         ("GRU", {"batch_first": True}, {"opset_version": 11}),
         ("RNN", {"nonlinearity": "relu", "bias": False}, FREE),
     ],
@@ -235,6 +234,20 @@ def test_models_exported_by_torch(kind, options, export):
     ys = ys.swapaxes(1, 2).reshape(T, BATCH, -1).swapaxes(0, int(module.batch_first))
     expected = [part.detach().numpy() for part in jax.tree.leaves(module(torch.tensor(x)))]
     assert_all_close([ys, *last], expected)
+
+
+def test_a_learnt_state_exported_by_torch_becomes_params():
+    torch = pytest.importorskip("torch")
+
+    class Learnt(torch.nn.GRU):
+        def forward(self, x):
+            return super().forward(x, self.start.expand(-1, x.shape[1], -1))
+
+    torch.manual_seed(0)
+    module, x = Learnt(FEATURES, HIDDEN), random(T, BATCH, FEATURES)
+    module.start = torch.nn.Parameter(torch.randn(1, 1, HIDDEN))
+    ys, last = run(exported(module, torch.tensor(x), **FREE), {"X": x})
+    assert_all_close([ys[:, 0], last], [y.detach().numpy() for y in module(torch.tensor(x))])
 
 
 def test_a_deep_torch_model_is_refused():

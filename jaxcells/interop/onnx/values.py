@@ -15,8 +15,9 @@ from jaxcells.interop.extras import require
 from jaxcells.interop.onnx.node import STANDARD_DOMAINS
 
 _LAYOUT = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
-# What exporters use to work out a shape and to fill it. None turns a size into a float.
-_SIZING = (*_LAYOUT, "Gather", "Slice", "Concat", "Add", "Mul", "Expand", "Tile", "ConstantOfShape")
+# What exporters use to work out a shape from another, and to fill it with a constant.
+_ARITHMETIC = ("Gather", "Slice", "Add", "Mul", "Equal", "Where")
+_FILLING = ("Concat", "Expand", "Tile", "ConstantOfShape")
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
@@ -105,7 +106,12 @@ def _is_allowed(proto: Any, operands: list[Value]) -> bool:
         return to_index and operands[0].array.dtype.kind == "i"
     if any(value.source for value in operands[1:]):
         return False
-    return kind in (_LAYOUT if operands[0].source else _SIZING)
+    if operands[0].source:
+        return kind in _LAYOUT
+    if kind in _ARITHMETIC:
+        # Zeros are zeros at any size, as when one initial state is cut from a larger one.
+        return all(value.array.dtype.kind in "ib" or not value.array.any() for value in operands)
+    return kind in (*_LAYOUT, *_FILLING)
 
 
 def _is_index_type(element_type: int) -> bool:
