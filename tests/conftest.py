@@ -13,6 +13,25 @@ def x64():
         yield
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Make `lax.platform_dependent` take the branch that CUDA gets, on any device.
+
+    The value is a list of the branches taken so far, by which a test can tell that it reached one.
+    To compute something without it first, start it with `request.getfixturevalue`.
+    """
+    taken = []
+
+    def choose(*args, default=None, **branches):
+        taken.append(branches.get("cuda", default))
+        return taken[-1](*args)
+
+    jax.clear_caches()
+    monkeypatch.setattr(jax.lax, "platform_dependent", choose)
+    yield taken
+    jax.clear_caches()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _free_compiled_programs():
     yield
