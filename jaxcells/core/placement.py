@@ -83,7 +83,7 @@ def _sharded_alike(*arrays: Array) -> tuple[Array, ...]:
     """
     if not any(any(jax.typeof(array).sharding.spec) for array in arrays):
         return arrays
-    joint = jax.typeof(functools.reduce(operator.or_, (jnp.zeros_like(a, bool) for a in arrays)))
+    joint = jax.typeof(functools.reduce(operator.or_, (a != a for a in arrays)))
 
     def one(array: Array) -> Array:
         if jnp.shape(array) != joint.shape or jax.typeof(array).sharding == joint.sharding:

@@ -14,6 +14,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from jaxcells.core.types import PyTree
+from jaxcells.ode.meshes import evaluate_here, explicit_mesh
 
 
 class Program:
@@ -27,16 +28,18 @@ class Program:
         self.jaxpr = closed.jaxpr
         self.structure: Any = jax.tree.structure(shapes)
         self.captured = len(closed.consts)
+        self.explicit = explicit_mesh((closed.consts, args)) is not None
         self.uses = tuple(_position(pool, value) for value in (*closed.consts, *args))
         if hasattr(self.jaxpr, "with_consts"):  # Newer jaxprs would keep tracers alive.
             self.jaxpr, self.captured = self.jaxpr.with_consts(()), 0
-        self._key = _fingerprint(self.jaxpr), self.structure, self.uses
+        self._key = _fingerprint(self.jaxpr), self.structure, self.uses, self.explicit
         self._hash = hash(self._key)
 
     def __call__(self, constants: Sequence[Array], t: Array, y: Array) -> PyTree:
         values = [constants[index] for index in self.uses]
         captured, args = values[: self.captured], values[self.captured :]
-        return self.structure.unflatten(jax.core.eval_jaxpr(self.jaxpr, captured, *args, t, y))
+        evaluate: Any = evaluate_here if self.explicit else jax.core.eval_jaxpr
+        return self.structure.unflatten(evaluate(self.jaxpr, captured, *args, t, y))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key

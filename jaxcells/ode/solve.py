@@ -21,6 +21,7 @@ from jaxcells.ode.equation import real_matrix, trace_equation
 from jaxcells.ode.fixed import Fixed
 from jaxcells.ode.integrate import integrate
 from jaxcells.ode.mass import Mass
+from jaxcells.ode.meshes import with_auto_axes
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.problem import Problem, Stepper
@@ -116,6 +117,12 @@ def solve(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _solve(
+    stepper: Stepper, adjoint: InterpolatingAdjoint | None, dtype: DType, *arrays: PyTree
+) -> tuple[Solution, Report, Array]:
+    return with_auto_axes(functools.partial(_solution, stepper, adjoint, dtype), *arrays)
+
+
+def _solution(
     stepper: Stepper,
     adjoint: InterpolatingAdjoint | None,
     dtype: DType,

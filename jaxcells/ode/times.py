@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxcells.core.placement import widened
 from jaxcells.core.types import DType
+from jaxcells.ode.meshes import with_auto_axes
 from jaxcells.ode.problem import Stops
 
 
@@ -38,7 +39,16 @@ def elapsed_times(ts: Any, stops: Any, dtype: DType) -> Times:
         good = xp.isfinite(elapsed).all() & (direction * xp.diff(ts) >= 0).all()
         if stops is not None:
             good &= xp.isfinite(stops).all()
-            stops = xp.asarray(stops)[xp.argsort(direction * stops)]
+            stops = (_in_order if xp is np else _traced_in_order)(stops, direction)
             stops = Stops((direction * (stops - ts[0])).astype(dtype), xp.asarray(stops, dtype))
     saves = xp.where(good, elapsed[min(1, len(ts) - 1) :], 0)
     return Times(xp.asarray(ts[0], dtype), direction.astype(dtype), saves, good, stops)
+
+
+def _in_order(stops: Any, direction: Any) -> Any:
+    return stops[(direction * stops).argsort()]
+
+
+@jax.jit
+def _traced_in_order(stops: Array, direction: Array) -> Array:
+    return with_auto_axes(_in_order, stops, direction)
