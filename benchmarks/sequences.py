@@ -14,6 +14,14 @@ from benchmarks.flax_weights import flax_variables
 
 SHAPES = ((1, 1000, 8, 32), (32, 200, 16, 64), (64, 100, 128, 256))  # batch, T, input, hidden
 CELLS = {"LSTM": jc.LSTMCell, "GRU": jc.GRUCell}
+HEADER = (
+    "cell (batch, T, in, hidden)",
+    "",
+    "ms",
+    "speed over Flax",
+    "over PyTorch",
+    "memory over Flax",
+)
 
 
 def programs(outputs):
@@ -37,15 +45,20 @@ def by_flax(kind, params):
         yield cell.__name__, programs(nn.RNN(cell(size)).apply), {"params": {"cell": variables}}
 
 
-def by_torch(kind, params, xs):
+def by_torch(kind, params, xs, device):
     module = getattr(torch.nn, kind)(xs.shape[-1], params["weight_hh"].shape[1], batch_first=True)
     module.load_state_dict({f"{k}_l0": torch.tensor(np.array(v)) for k, v in params.items()})
-    xs = torch.tensor(np.array(xs))
+    module, xs = module.to(device), torch.tensor(np.array(xs), device=device)
+
+    def finished(result):
+        if xs.is_cuda:
+            torch.cuda.synchronize()
+        return result
 
     def gradient():
-        return torch.autograd.grad((module(xs)[0] ** 2).sum(), list(module.parameters()))
+        return finished(torch.autograd.grad((module(xs)[0] ** 2).sum(), list(module.parameters())))
 
-    return {"forward": torch.no_grad()(lambda: module(xs)[0]), "gradient": gradient}
+    return {"forward": torch.no_grad()(lambda: finished(module(xs)[0])), "gradient": gradient}
 
 
 def model(kind, shape):
@@ -74,9 +87,11 @@ def medians_by_library(calls, budget):
 
 
 def compare(kind, shape, budget):
-    """One row of times and ratios for each program."""
+    """One row of times and ratios for each program. PyTorch runs on a GPU if JAX does."""
+    # On a GPU, products are in TF32 by default.
+    device, atol = ("cuda", 5e-3) if jax.default_backend() == "gpu" else ("cpu", 1e-4)
     cell, params, xs = model(kind, shape)
-    calls = {("torch", task): call for task, call in by_torch(kind, params, xs).items()}
+    calls = {("torch", task): call for task, call in by_torch(kind, params, xs, device).items()}
     flax, memory = list(by_flax(kind, params)), {}
     saving = {"gradient": by_jaxcells(cell, checkpoint=True)["gradient"]}
     for name, tasks, given in [
@@ -88,12 +103,13 @@ def compare(kind, shape, budget):
             calls[name, task], memory[name, task] = compiled(function, given, xs)
 
     names = [name for name, *_ in flax]
+    expected = calls["torch", "forward"]().cpu().numpy()
     for name in ("ours", *names):
-        np.testing.assert_allclose(calls[name, "forward"](), calls["torch", "forward"](), atol=1e-4)
-    expected = calls["torch", "gradient"]()[1].numpy()
+        np.testing.assert_allclose(calls[name, "forward"](), expected, atol=atol)
+    expected = calls["torch", "gradient"]()[1].cpu().numpy()
     for name in ("ours", "saving"):
         got = calls[name, "gradient"]()["weight_hh"]
-        np.testing.assert_allclose(got, expected, atol=1e-3 * np.abs(expected).max())
+        np.testing.assert_allclose(got, expected, atol=10 * atol * np.abs(expected).max())
 
     seconds = medians_by_library(calls, budget)
     for ours, task in (key for key in calls if key[0] in ("ours", "saving")):
@@ -133,15 +149,7 @@ def main():
     rows = [
         row for kind in options.cells for s in SHAPES for row in compare(kind, s, options.budget)
     ]
-    header = (
-        "cell (batch, T, in, hidden)",
-        "",
-        "ms",
-        "speed over Flax",
-        "over PyTorch",
-        "memory over Flax",
-    )
-    print(timing.table(header, rows), end="\n\n")
+    print(timing.table(HEADER, rows), end="\n\n")
     rows = [scaling(kind, T, options.budget / 3) for kind in options.cells for T in (200, 1000)]
     print(
         timing.table(("gradient at ten times the length", "time", "memory", "compile time"), rows)

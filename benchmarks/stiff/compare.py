@@ -19,7 +19,7 @@ HOPELESS = 2.5  # A setting this many times slower than its library's best is dr
 
 
 class Point(NamedTuple):
-    """One run of a sweep. `rough` is the processor time of that run, good only for screening."""
+    """One run of a sweep. `rough` is the time of that run, good only for screening."""
 
     rtol: float
     error: float
@@ -81,11 +81,13 @@ def sweep(
     limit = HOPELESS * min((curve.rough(min(TARGETS)) for curve in rivals), default=math.inf)
     points: list[Point] = []
     strikes = 0
+    # Processor time leaves out other jobs, but also the wait for a GPU.
+    clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
     for rtol in tolerances:
         call = bind(rtol, setting)
-        start = time.process_time()
+        start = clock()
         result = jax.block_until_ready(call())
-        rough, steps = time.process_time() - start, int(np.max(result.steps))
+        rough, steps = clock() - start, int(np.max(result.steps))
         if np.all(result.ok) and math.isfinite(found := error(result.value)):
             points.append(Point(rtol, found, steps, rough, call))
             if found <= min(TARGETS):

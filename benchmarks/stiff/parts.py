@@ -14,18 +14,23 @@ from benchmarks.stiff import compare, diagram, programs, reference, report
 from benchmarks.stiff.compare import TARGETS, TOLERANCES, Curve, Race
 from benchmarks.stiff.problems import Problem
 from benchmarks.stiff.report import Figure, Row
-from benchmarks.stiff.solvers import KVAERNO5, LSODA, NON_STIFF, OURS, RODAS5P, STIFF
+from benchmarks.stiff.solvers import KVAERNO5, LSODA, NON_STIFF, OURS, RODAS5P, STIFF, Solver
 
 SMALL, LARGE = 20, 100  # The most states in a batch, and the fewest for LSODA.
 
 
 @dataclasses.dataclass
 class Study:
-    """The measurements of one problem, with `budget` seconds of timing for each."""
+    """The measurements of one problem, with `budget` seconds of timing for each.
+
+    Diagrams go to the folder `figures`, if there is one. `solvers` replaces the usual choice, and
+    must start with ours.
+    """
 
     problem: Problem
     budget: float
-    figures: Path
+    figures: Path | None
+    solvers: Sequence[Solver] = ()
 
     @functools.cached_property
     def curves(self) -> list[Curve]:
@@ -34,6 +39,7 @@ class Study:
         solvers = STIFF if problem.stiff else NON_STIFF
         if problem.y0.size >= LARGE:
             solvers = (*solvers, LSODA)
+        solvers = self.solvers or solvers
         choices = [(solver, setting) for solver in solvers for setting in solver.settings()]
         return self._sweeps(programs.single, reference.state_error, choices)
 
@@ -132,6 +138,7 @@ class Study:
         return curves
 
     def _race(self, part: str, curves: Sequence[Curve], *, draw: bool) -> Race:
+        draw = draw and self.figures is not None
         race = compare.race(curves, self.budget, whole=draw)
         self._show(part, report.details(race))
         if draw and any(race.winners.values()):

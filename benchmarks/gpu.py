@@ -1,0 +1,78 @@
+"""On a GPU: sequences beside cuDNN and Flax in float32, and solves beside Diffrax in float64."""
+
+import argparse
+import os
+import sys
+
+# Otherwise JAX takes three quarters of the card's memory, which PyTorch has to share.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+
+from benchmarks import timing
+
+
+def compare_sequences(small, budget):
+    import torch
+
+    from benchmarks import sequences
+
+    library = "PyTorch on the CPU"
+    if jax.default_backend() == "gpu":
+        if not (torch.cuda.is_available() and torch.backends.cudnn.is_available()):
+            sys.exit(f"Expected PyTorch to find the GPU and cuDNN; {torch.__version__} does not.")
+        library = f"cuDNN {torch.backends.cudnn.version()} on {torch.cuda.get_device_name()}"
+    print(f"\n## Sequences, beside Flax and {library}\n", flush=True)
+    cases = [(kind, shape) for kind in sequences.CELLS for shape in sequences.SHAPES]
+    if small:
+        cases = [("GRU", (2, 10, 3, 4))]
+    rows = [row for case in cases for row in sequences.compare(*case, budget)]
+    print(timing.table(sequences.HEADER, rows), flush=True)
+
+
+def compare_solves(small, budget):
+    from benchmarks.stiff.parts import Study
+    from benchmarks.stiff.problems import PROBLEMS
+    from benchmarks.stiff.solvers import NON_STIFF, OURS, STIFF
+
+    jax.config.update("jax_enable_x64", True)
+    print("\n## Solves, beside Diffrax at equal achieved error", flush=True)
+    figures = []
+    for name in ["hires"] if small else ["hires", "lstm8", "lstm64", "mlp"]:
+        (problem,) = PROBLEMS[name]([0])
+        solvers = STIFF if problem.stiff else NON_STIFF
+        solvers = [solver for solver in solvers if solver.library in (OURS, "diffrax")]
+        study = Study(problem, budget, None, solvers[:2] if small else solvers)
+        for part in [study.solve] if small else [study.solve, study.gradient, study.vmap]:
+            figures.extend(part())
+    rows = [(f.row.value[0], f.case, f"{f.ratio:.2f}×") for f in figures]
+    print("\n" + timing.table(("program", "problem and error", "speed over Diffrax"), rows))
+
+
+PARTS = {"sequences": compare_sequences, "solves": compare_solves}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--budget", type=float, default=3.0, help="seconds of timing a comparison")
+    parser.add_argument(
+        "--allow-cpu", action="store_true", help="without a GPU, run a small trial on the CPU"
+    )
+    options = parser.parse_args()
+    device = jax.devices()[0]
+    small = device.platform != "gpu"
+    if small and not options.allow_cpu:
+        parser.error(
+            f"expected a GPU, but JAX's device is '{device.device_kind}'. Install the extra cuda12 "
+            "or cuda13, or pass --allow-cpu for a small trial on the CPU."
+        )
+    print("No GPU: this is only a trial of the command." if small else f"GPU: {device.device_kind}")
+    print(timing.environment("flax", "torch", "diffrax"), flush=True)
+    for name, part in PARTS.items():  # The solves turn x64 on, so they always come last.
+        if name in options.parts:
+            part(small, options.budget)
+
+
+if __name__ == "__main__":
+    main()
