@@ -2,7 +2,9 @@
 
 import dataclasses
 from abc import abstractmethod
+from collections.abc import Callable
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.cells.base import Units, affine
@@ -25,14 +27,39 @@ class GatedCell(Units, Cell):
         """Whether each unit of `_update` depends on that unit's own inputs alone."""
         return True
 
+    @property
+    def _is_plain(self) -> bool:
+        """Whether a call is still what this class makes of `_update`."""
+        return type(self).step is GatedCell.step and type(self).__call__ is Cell.__call__
+
     def step(self, params: Params, state: State, x: Array) -> tuple[Array, State]:
         """Return the output and the new state of one sample."""
-        from_h = affine(params, "hh", hidden_of(state))
-        state = self._update(params, state, affine(params, "ih", x), from_h)
+        return self._step_from(params, state, affine(params, "ih", x))
+
+    def _step_from(self, params: Params, state: State, from_x: Array) -> tuple[Array, State]:
+        state = self._update(params, state, from_x, affine(params, "hh", hidden_of(state)))
         return hidden_of(state), state
 
     def _jacobian(self, params: Params, state: State, x: Array) -> UnitJacobian | None:
-        if not self._unitwise or is_complex(x) or type(self).step is not GatedCell.step:
+        return self._linearised(params, state, x, lambda weight: weight)
+
+    def _jacobian_diagonal(self, params: Params, state: State, x: Array) -> Array | None:
+        def diagonals(weight: Array) -> Array:
+            return (
+                weight.reshape(self._gates, -1, self.hidden_size).diagonal(0, 1, 2).reshape(-1, 1)
+            )
+
+        # With each gate's diagonal as its one column, that column of the result is the diagonal.
+        jacobian = self._linearised(params, state, x, diagonals)
+        if jacobian is None:
+            return None
+        own, *others = (row[part] for part, row in enumerate(jacobian.direct))
+        return jnp.concatenate([own + jacobian.mixing[0][:, 0], *others])
+
+    def _linearised(
+        self, params: Params, state: State, x: Array, columns: Callable[[Array], Array]
+    ) -> UnitJacobian | None:
+        if not self._unitwise or is_complex(x) or not self._is_plain:
             return None
         from_x = affine(params, "ih", x)
         # For one sample, XLA would make a transposed copy of the weights for `affine`, and that
@@ -42,5 +69,5 @@ class GatedCell(Units, Cell):
             lambda state, from_h: self._update(params, state, from_x, from_h),
             state,
             from_h,
-            params["weight_hh"],
+            columns(params["weight_hh"]),
         )

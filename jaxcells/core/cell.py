@@ -56,6 +56,10 @@ class Cell(Stateful, Layer):
         """∂(new state)/∂(state) of one sample as a `UnitJacobian`; None without a closed form."""
         return None
 
+    def _jacobian_diagonal(self, params: Params, state: State, x: Array) -> Array | None:
+        """The diagonal of that, in memory linear in the state; None without a closed form."""
+        return None
+
 
 def hidden_of(state: State) -> Array:
     """`h`: the bare state or its field of that name; for a chain, that of the last cell."""

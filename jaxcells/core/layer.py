@@ -154,6 +154,13 @@ def checked_context(component: Component, context: dict[str, Any]) -> dict[str, 
     return context_for(component, context)
 
 
+def split_flags(context: dict[str, Any]) -> tuple[tuple[tuple[str, Any], ...], dict[str, Any]]:
+    """The flags and strings of a context, which are static, and the rest."""
+    flags = {name: value for name, value in context.items() if isinstance(value, bool | str)}
+    rest = {name: value for name, value in context.items() if name not in flags}
+    return tuple(sorted(flags.items())), rest
+
+
 def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` for a method. `self` is static, and so are flags and strings among the keywords.
 
@@ -176,9 +183,8 @@ def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
                 f"{name_of(self)}: expected a hashable layer, got one that is not ({error}). "
                 "Declare a dataclass with frozen=True, and store lists and arrays as tuples."
             ) from None
-        flags = {name: value for name, value in context.items() if isinstance(value, bool | str)}
-        arrays = {name: value for name, value in context.items() if name not in flags}
-        return jitted(self, tuple(sorted(flags.items())), *args, **arrays)
+        flags, arrays = split_flags(context)
+        return jitted(self, flags, *args, **arrays)
 
     return wrapper
 

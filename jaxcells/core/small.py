@@ -18,7 +18,7 @@ def in_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`function(*args)`, which must close over no tracer. A derivative computes the value twice."""
     leaves, structure = jax.tree.flatten(args)
     meshless = all(jax.typeof(leaf).sharding.mesh.empty for leaf in leaves)
-    if not (meshless and kernel.can_mark() and jax.default_backend() == "cpu"):
+    if not (meshless and kernel.can_mark()):
         return function(*args)
     traced, shapes = jax.make_jaxpr(
         lambda *leaves: function(*jax.tree.unflatten(structure, leaves)), return_shape=True

@@ -33,6 +33,7 @@ class Bidirectional(Container):
             one of the last kept step, merged with the backward one of the first.
         time_major: As for `Recurrence`.
         checkpoint: As for `Recurrence`.
+        parallel: As for `Recurrence`.
     """
 
     cell: Layer
@@ -42,6 +43,7 @@ class Bidirectional(Container):
     return_sequence: bool = True
     time_major: bool = False
     checkpoint: bool = False
+    parallel: bool = False
 
     def __post_init__(self) -> None:
         check_cell(self, self.cell)
@@ -132,7 +134,7 @@ class Bidirectional(Container):
 
     @property
     def _flags(self) -> dict[str, bool]:
-        names = "return_sequence", "time_major", "checkpoint"
+        names = "return_sequence", "time_major", "checkpoint", "parallel"
         return {name: getattr(self, name) for name in names}
 
     @property

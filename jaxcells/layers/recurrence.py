@@ -11,6 +11,7 @@ from jaxcells.core.checks import check_array, check_flag, name_of
 from jaxcells.core.layer import Layer, checked_context, compiled, context_for
 from jaxcells.core.placement import is_inexact, select, vary, varying_axes
 from jaxcells.core.types import DType, Params, PyTree, State
+from jaxcells.layers.parallel import parallel
 from jaxcells.layers.scan import scan
 from jaxcells.layers.schedule import Plan, Schedule, make_schedule, t0_for
 from jaxcells.layers.steps import Steps, Sweep
@@ -28,6 +29,8 @@ class Recurrence(Layer):
         time_major: Whether time is the first axis of `xs`, the outputs, `mask`, `resets` and
             `times`, instead of the one after the batch axes.
         checkpoint: Whether a gradient recomputes the steps, to save memory.
+        parallel: Whether to evaluate all steps at once, with the same result. It trades more
+            arithmetic and memory for fewer rounds, so it is meant for long sequences on a GPU.
     """
 
     cell: Layer
@@ -36,6 +39,7 @@ class Recurrence(Layer):
     reverse: bool = False
     time_major: bool = False
     checkpoint: bool = False
+    parallel: bool = False
 
     def __post_init__(self) -> None:
         check_cell(self, self.cell)
@@ -115,9 +119,11 @@ class Recurrence(Layer):
         if "key" in context:
             own["key"] = jax.random.split(context.pop("key"), len(xs))
 
-        sweep = Sweep(self.cell, params, initial, context)
+        sweep = Sweep.of(self.cell, params, initial, context)
         steps = Steps(xs, schedule.keep, schedule.reset, own)
-        state, ys = scan(sweep, state, steps, self.reverse, self.checkpoint)
+        state, ys = (parallel if self.parallel else scan)(
+            sweep, state, steps, self.reverse, self.checkpoint
+        )
 
         def arranged(y: Array) -> Array:
             if not self.return_sequence:

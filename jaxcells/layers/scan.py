@@ -1,38 +1,72 @@
 """Running the steps one after another."""
 
+import dataclasses
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.cells.base import affine
+from jaxcells.cells.gated import GatedCell
+from jaxcells.core.mapping import over_axes
+from jaxcells.core.placement import cast, common_dtype
 from jaxcells.core.small import in_one_kernel
 from jaxcells.core.types import Params, State
 from jaxcells.layers.steps import Steps, Sweep
+
+Loop: TypeAlias = Callable[[Sweep, State, Steps], tuple[State, Array]]
 
 
 def scan(
     sweep: Sweep, state: State, steps: Steps, reverse: bool, checkpoint: bool
 ) -> tuple[State, Array]:
     """The last state and all outputs."""
-    flags = {name: value for name, value in sweep.context.items() if isinstance(value, bool | str)}
+    loop: Loop = functools.partial(_loop, reverse=reverse, checkpoint=checkpoint)
+    single = math.prod(steps.x.shape[1:-1]) == 1
+    on_cpu: Loop = functools.partial(in_one_kernel, loop) if single else loop
+    # Taking the input's product out of the loop saves a GPU a launch at each step. It makes a CPU
+    # up to twice as slow, and it stores what `checkpoint` is there to spare.
+    hoists = isinstance(sweep.cell, GatedCell) and sweep.cell._is_plain and not checkpoint
+    elsewhere: Loop = functools.partial(_hoisted, loop) if hoists else loop
+    if on_cpu is elsewhere:
+        return loop(sweep, state, steps)
+    return jax.lax.platform_dependent(sweep, state, steps, cpu=on_cpu, default=elsewhere)
 
-    def run(params: Params, initial: State, arrays: Any, state: State, steps: Steps) -> Any:
-        # A cell multiplies by the transpose of a weight. Handed over transposed, the two cancel
-        # inside the loop, and the weight and its gradient lie in the order that is faster.
-        turned = _transposed(params)
 
-        def step(state: State, step: Steps) -> tuple[State, Array]:
-            return Sweep(sweep.cell, _transposed(turned), initial, flags | arrays).step(state, step)
+def _loop(
+    sweep: Sweep, state: State, steps: Steps, reverse: bool, checkpoint: bool
+) -> tuple[State, Array]:
+    # A cell multiplies by the transpose of a weight. Handed over transposed, the two cancel inside
+    # the loop, and the weight and its gradient lie in the order that is faster.
+    turned = _transposed(sweep.params)
 
-        body = jax.checkpoint(step, prevent_cse=False) if checkpoint else step
-        return jax.lax.scan(body, state, steps, reverse=reverse)
+    def step(state: State, step: Steps) -> tuple[State, Array]:
+        return dataclasses.replace(sweep, params=_transposed(turned)).step(state, step)
 
-    arrays = {name: value for name, value in sweep.context.items() if name not in flags}
-    args = sweep.params, sweep.initial, arrays, state, steps
-    return in_one_kernel(run, *args) if math.prod(steps.x.shape[1:-1]) == 1 else run(*args)
+    body = jax.checkpoint(step, prevent_cse=False) if checkpoint else step
+    return jax.lax.scan(body, state, steps, reverse=reverse)
 
 
 def _transposed(params: Params) -> Params:
     return jax.tree.map(lambda leaf: leaf.T if jnp.ndim(leaf) == 2 else leaf, params)
+
+
+def _hoisted(loop: Loop, sweep: Sweep, state: State, steps: Steps) -> tuple[State, Array]:
+    cell, dtype = sweep.cell, common_dtype(state)
+    params, xs = cast(sweep.params, dtype), steps.x.astype(dtype)
+
+    def rest(params: Params, state: State, from_x: Array) -> Any:
+        def one(state: State, from_x: Array) -> Any:
+            y, after = cell._step_from(params, state, from_x)
+            return cast(y, dtype), cell._like_state("step", after, state)
+
+        return over_axes(one, from_x.ndim - 1)(state, from_x)
+
+    from_xs = over_axes(functools.partial(affine, params, "ih"), xs.ndim - 1)(xs)
+    return loop(
+        dataclasses.replace(sweep, cell=rest, params=params), state, steps._replace(x=from_xs)
+    )

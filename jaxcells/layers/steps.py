@@ -1,11 +1,13 @@
 """One step of a sequence, with its mask and its reset."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.core.layer import split_flags
 from jaxcells.core.placement import select
 from jaxcells.core.types import Params, State
 
@@ -19,18 +21,32 @@ class Steps(NamedTuple):
     context: dict[str, Array]
 
 
-class Sweep(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sweep:
     """What all steps share."""
 
-    cell: Any
+    cell: Any = dataclasses.field(metadata={"static": True})
+    flags: tuple[tuple[str, bool | str], ...] = dataclasses.field(metadata={"static": True})
     params: Params
     initial: State  # where a reset leads
     context: dict[str, Any]
+    outputs_state: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @classmethod
+    def of(cls, cell: Any, params: Params, initial: State, context: dict[str, Any]) -> "Sweep":
+        """Set the flags and strings of `context` apart from its arrays."""
+        flags, arrays = split_flags(context)
+        return cls(cell, flags, params, initial, arrays)
+
+    def before(self, state: State, step: Steps) -> State:
+        """The state that the cell is given."""
+        return state if step.reset is None else select(step.reset, self.initial, state)
 
     def step(self, state: State, step: Steps) -> tuple[State, Array]:
         """The body of the scan: the state after `step`, and the output."""
-        before = state if step.reset is None else select(step.reset, self.initial, state)
-        y, after = self.cell(self.params, before, step.x, **self.context, **step.context)
-        if step.keep is None:
-            return after, y
-        return select(step.keep, (after, y), (state, jax.tree.map(jnp.zeros_like, y)))
+        context = dict(self.flags) | self.context | step.context
+        y, after = self.cell(self.params, self.before(state, step), step.x, **context)
+        if step.keep is not None:
+            after, y = select(step.keep, (after, y), (state, jax.tree.map(jnp.zeros_like, y)))
+        return after, after if self.outputs_state else y

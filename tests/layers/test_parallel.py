@@ -1,0 +1,146 @@
+"""`parallel=True` against the sequential scan."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxcells as jc
+from jaxcells.layers.newton import newton
+from jaxcells.layers.steps import Steps, Sweep
+from jaxcells.layers.trajectory import Trajectory
+
+RNG = np.random.default_rng(0)
+XS = RNG.normal(size=(2, 8, 2)).astype(np.float32)
+MASK, RESETS = RNG.random((2, 8)) < 0.8, RNG.random((2, 8)) < 0.2
+PADDED = np.where(MASK[..., None], XS, np.nan)
+CHAOTIC = jc.RNNCell(2, 16, init_recurrent_weight=jax.nn.initializers.normal(1.0), use_bias=False)
+
+
+def close(got, expected):
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-4, atol=1e-4), got, expected)
+
+
+def iteration(cell, xs):
+    params, state = jc.setup(jax.random.key(0), cell)
+    sweep, steps = Sweep.of(cell, params, None, {}), Steps(xs, None, None, {})
+    return jax.jit(lambda *args: newton(Trajectory(*args)))(sweep, state, steps)
+
+
+def both_ways(cell, compute, **options):
+    params, _ = jc.setup(jax.random.key(0), cell)
+    layers = (jc.Recurrence(cell, parallel=flag, **options) for flag in (True, False))
+    return [jax.jit(compute, static_argnums=0)(layer, params) for layer in layers]
+
+
+def total(tree):
+    return sum((jnp.abs(leaf + 2) ** 2).sum() for leaf in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize(
+    ("cell", "reverse"),
+    [
+        (jc.MinGRUCell(2, 3, train_state=True), False),
+        (jc.LRUCell(2, 3), True),
+        (jc.GRUCell(2, 3, train_state=True), True),
+        (jc.LSTMCell(2, 20), False),
+    ],
+    ids=repr,
+)
+def test_values_and_derivatives_with_masks_and_resets(cell, reverse):
+    def compute(layer, params):
+        def run(params, xs):
+            return layer(params, None, xs, mask=MASK, resets=RESETS)
+
+        gradient = jax.grad(lambda *args: total(run(*args)), (0, 1))(params, PADDED)
+        return jax.jvp(run, (params, PADDED), (params, XS)), gradient
+
+    close(*both_ways(cell, compute, reverse=reverse))
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        jc.MinLSTMCell(2, 3),
+        jc.KroneckerCell(2, 4),
+        jc.CfCCell(2, 3, backbone_units=4),
+        jc.MGUCell(2, 40),
+        jc.Chain(jc.Dropout(0.3), jc.GRUCell(2, 3), jc.Dense(3, 1)),
+        jc.Dense(2, 3),
+    ],
+    ids=repr,
+)
+def test_other_kinds_of_cell(cell):
+    times = {"times": np.arange(8.0) ** 2} if isinstance(cell, jc.CfCCell) else {}
+
+    def compute(layer, params):
+        return layer(params, None, XS, lengths=np.array([0, 5]), key=jax.random.key(1), **times)
+
+    close(*both_ways(cell, compute, return_sequence=False))
+
+
+def test_second_derivatives_in_the_first_state():
+    def compute(layer, params):
+        return jax.hessian(lambda h: total(layer(params, h, XS[0, :2])))(jnp.full(2, 0.3))
+
+    close(*both_ways(jc.RNNCell(2, 2), compute, checkpoint=True))
+
+
+def test_a_reset_ends_a_nan():
+    xs, resets = XS.copy(), np.tile(np.arange(8) == 4, (2, 1))
+    xs[:, 1] = np.nan
+    for cell in (jc.MinGRUCell(2, 3), jc.RNNCell(2, 3)):
+        got, expected = both_ways(cell, lambda layer, p: layer(p, None, xs, resets=resets)[0])
+        assert np.isfinite(got[:, 4:]).all()
+        close(got, expected)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_the_shortest_sequences(steps):
+    for cell in (jc.MinGRUCell(2, 3), jc.RNNCell(2, 3)):
+        close(*both_ways(cell, lambda layer, params: layer(params, None, XS[:, :steps])))
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_a_chaotic_rnn_falls_back_to_the_scan(batch):
+    xs = 0.1 * np.random.default_rng(1).normal(size=(*batch, 400, 2)).astype(np.float32)
+    assert not iteration(CHAOTIC, xs.reshape(-1, 400, 2)[0]).converged
+    close(*both_ways(CHAOTIC, lambda layer, params: layer(params, None, xs)))
+
+
+def test_derivatives_fall_back_too(monkeypatch):
+    monkeypatch.setattr(
+        "jaxcells.layers.newton.Iteration.converged", property(lambda i: i.change < 0)
+    )
+    monkeypatch.setattr("jaxcells.layers.newton.affine_scan", lambda a, b: 0 * b)
+    monkeypatch.setattr("jaxcells.layers.newton.transposed_affine_scan", lambda a, b: 0 * b)
+
+    def compute(layer, params):
+        def loss(params):
+            return total(layer(params, None, XS))
+
+        return jax.grad(loss)(params), jax.jvp(loss, (params,), (params,))
+
+    close(*both_ways(jc.RNNCell(2, 5), compute))
+
+
+@pytest.mark.parametrize(
+    ("cell", "most"), [(jc.GRUCell(2, 8), 12), (jc.LSTMCell(2, 32), 50)], ids=repr
+)
+def test_a_fresh_cell_converges_in_a_few_iterations(cell, most):
+    xs = np.random.default_rng(1).normal(size=(10_000, 2)).astype(np.float32)
+    result = iteration(cell, xs)
+    assert result.converged and result.rounds <= most
+    ys, _ = jc.Recurrence(cell)(*jc.setup(jax.random.key(0), cell), xs)
+    assert_allclose(result.value[:, : cell.hidden_size], ys, atol=1e-5)
+
+
+def test_memory_is_linear_in_the_width():
+    def temporaries(size):
+        layer = jc.Recurrence(jc.GRUCell(2, size), parallel=True)
+        params, state = jax.eval_shape(lambda: jc.setup(jax.random.key(0), layer))
+        compiled = jax.jit(layer).lower(params, state, jnp.zeros((1024, 2))).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporaries(256) < 5 * temporaries(64)
