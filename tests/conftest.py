@@ -1,10 +1,40 @@
 """Settings for all tests: four CPU devices, strict rank promotion, and float32 unless asked."""
 
+import os
+
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+STAND_IN = "JAXCELLS_GPU_STAND_IN"
+
+
+def pytest_configure(config):
+    """Only `-m gpu` sees a GPU. The other tests, and their subprocesses, count on CPU devices."""
+    if wants_gpu(config):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")
+
+
+def wants_gpu(config):
+    return config.getoption("markexpr").split()[:1] == ["gpu"]
+
+
+@pytest.fixture(scope="session")
+def gpu(pytestconfig):
+    """A GPU or, with JAXCELLS_GPU_STAND_IN=1, a CPU device that is not the default one."""
+    if os.environ.get(STAND_IN) == "1":
+        return jax.devices("cpu")[-1]
+    if not wants_gpu(pytestconfig):
+        pytest.skip("needs a GPU, which only `pytest -m gpu` uses")
+    try:
+        return jax.devices("gpu")[-1]
+    except RuntimeError:
+        pytest.skip(f"JAX finds no GPU on this machine; {STAND_IN}=1 uses a CPU device instead")
 
 
 @pytest.fixture

@@ -14,10 +14,7 @@ from tests.core.helpers import Leaky, assert_close, normal, random_params
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     """A device of that kind, while the default device is another one."""
-    try:
-        device = jax.devices(request.param)[-1]
-    except RuntimeError:
-        pytest.skip("JAX finds no GPU on this machine")
+    device = request.getfixturevalue("gpu") if request.param == "gpu" else jax.devices("cpu")[-1]
     with jax.default_device(jax.devices("cpu")[0]):
         assert jnp.zeros(()).devices() != {device}
         yield device
