@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.cells.base import Units, affine
-from jaxcells.core.cell import Cell, hidden_of
+from jaxcells.core.cell import Cell, computes_as, hidden_of
 from jaxcells.core.placement import is_complex
 from jaxcells.core.types import Params, State
 from jaxcells.linalg.structured import UnitJacobian
@@ -26,11 +26,6 @@ class GatedCell(Units, Cell):
     def _unitwise(self) -> bool:
         """Whether each unit of `_update` depends on that unit's own inputs alone."""
         return True
-
-    @property
-    def _is_plain(self) -> bool:
-        """Whether a call is still what this class makes of `_update`."""
-        return type(self).step is GatedCell.step and type(self).__call__ is Cell.__call__
 
     def step(self, params: Params, state: State, x: Array) -> tuple[Array, State]:
         """Return the output and the new state of one sample."""
@@ -59,7 +54,7 @@ class GatedCell(Units, Cell):
     def _linearised(
         self, params: Params, state: State, x: Array, columns: Callable[[Array], Array]
     ) -> UnitJacobian | None:
-        if not self._unitwise or is_complex(x) or not self._is_plain:
+        if not self._unitwise or is_complex(x) or not computes_as(self, GatedCell):
             return None
         from_x = affine(params, "ih", x)
         # For one sample, XLA would make a transposed copy of the weights for `affine`, and that

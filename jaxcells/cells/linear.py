@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.cells.base import Units
-from jaxcells.core.cell import Cell
+from jaxcells.core.cell import Cell, computes_as
 from jaxcells.core.placement import is_complex
 from jaxcells.core.types import Params
 from jaxcells.linalg.structured import UnitJacobian
@@ -38,7 +38,7 @@ class LinearCell(Units, Cell):
         return super()._gate_counts() | {"init_recurrent_weight": 0}
 
     def _jacobian(self, params: Params, state: Array, x: Array) -> UnitJacobian | None:
-        if is_complex(state) or type(self).step is not LinearCell.step:
+        if is_complex(state) or not computes_as(self, LinearCell):
             return None
         a, _ = self._coefficients(params, x)
         return UnitJacobian((jnp.zeros((len(a), len(a)), a.dtype),), ((a,),))

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxcells.core.checks import check_array, name_of
 from jaxcells.core.layer import Layer, checked_context, compiled, keywords_of
+from jaxcells.core.mapping import key_for_shard
 from jaxcells.core.placement import cast
 from jaxcells.core.stateful import Stateful
 from jaxcells.core.types import Params, State
@@ -37,6 +38,8 @@ class Cell(Stateful, Layer):
 
     @compiled
     def _call(self, params: Params, state: State, x: Array, **context: Any) -> tuple[Array, State]:
+        if "key" in context:
+            context["key"] = key_for_shard(context["key"], x)
         return self._each_sample(self._checked_step, *self._prepare(params, state, x), context)
 
     def _checked_step(
@@ -59,6 +62,12 @@ class Cell(Stateful, Layer):
     def _jacobian_diagonal(self, params: Params, state: State, x: Array) -> Array | None:
         """The diagonal of that, in memory linear in the state; None without a closed form."""
         return None
+
+
+def computes_as(cell: Any, base: type[Cell]) -> bool:
+    """Whether a call of `cell` is still the step of `base`, so that its shortcuts hold."""
+    kind = type(cell)
+    return issubclass(kind, base) and kind.step is base.step and kind.__call__ is Cell.__call__
 
 
 def hidden_of(state: State) -> Array:

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import Array
+
+from jaxcells.core.placement import varying_axes
 
 
 def over_axes(function: Callable[..., Any], count: int) -> Callable[..., Any]:
@@ -11,3 +14,10 @@ def over_axes(function: Callable[..., Any], count: int) -> Callable[..., Any]:
     for _ in range(count):
         function = jax.vmap(function)
     return function
+
+
+def key_for_shard(key: Array, x: Array) -> Array:
+    """Inside `shard_map`, a key of its own for each shard of `x`; elsewhere `key` as it is."""
+    for axis in sorted(varying_axes(x) - varying_axes(key)):
+        key = jax.random.fold_in(key, jax.lax.axis_index(axis))
+    return key

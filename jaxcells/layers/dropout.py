@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxcells.core.checks import check_number
-from jaxcells.core.placement import select, varying_axes, widened
+from jaxcells.core.mapping import key_for_shard
+from jaxcells.core.placement import select, widened
 from jaxcells.core.types import Params
 from jaxcells.layers.stateless import Stateless
 
@@ -34,10 +35,7 @@ class Dropout(Stateless):
     def _apply(self, params: Params, x: Array, *, key: Array | None = None) -> Array:
         if key is None or self.rate == 0:
             return x
-        # Inside `shard_map`, one key would give every shard the same mask.
-        for axis in sorted(varying_axes(x) - varying_axes(key)):
-            key = jax.random.fold_in(key, jax.lax.axis_index(axis))
         share = 1 - float(self.rate)
-        kept = jax.random.bernoulli(key, np.float32(share), x.shape)
+        kept = jax.random.bernoulli(key_for_shard(key, x), np.float32(share), x.shape)
         scaled = (x.astype(widened(x.dtype)) / (share or 1)).astype(x.dtype)
         return select(kept, scaled, jnp.zeros_like(x))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.cells.linear import LinearCell
+from jaxcells.core.cell import computes_as
 from jaxcells.core.placement import is_inexact, widened
 from jaxcells.core.types import State
 from jaxcells.layers import newton
@@ -20,7 +21,7 @@ def parallel(
 ) -> tuple[State, Array]:
     """What `scan` returns: first the state before each step, then all the steps together."""
     leaves = jax.tree.leaves(state)
-    linear = isinstance(sweep.cell, LinearCell) and type(sweep.cell).step is LinearCell.step
+    linear = computes_as(sweep.cell, LinearCell)
     # An integer has no Jacobian, and 16 bits cannot tell convergence from rounding.
     precise = all(is_inexact(leaf) and widened(leaf.dtype) == leaf.dtype for leaf in leaves)
     if not steps.x.size or not (linear or precise):

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxcells.cells.base import affine
 from jaxcells.cells.gated import GatedCell
+from jaxcells.core.cell import computes_as
 from jaxcells.core.mapping import over_axes
 from jaxcells.core.placement import cast, common_dtype
 from jaxcells.core.small import in_one_kernel
@@ -30,7 +31,7 @@ def scan(
     on_cpu: Loop = functools.partial(in_one_kernel, loop) if single else loop
     # Taking the input's product out of the loop saves a GPU a launch at each step. It makes a CPU
     # up to twice as slow, and it stores what `checkpoint` is there to spare.
-    hoists = isinstance(sweep.cell, GatedCell) and sweep.cell._is_plain and not checkpoint
+    hoists = computes_as(sweep.cell, GatedCell) and not checkpoint
     elsewhere: Loop = functools.partial(_hoisted, loop) if hoists else loop
     if on_cpu is elsewhere:
         return loop(sweep, state, steps)

@@ -65,3 +65,24 @@ def test_closed_form_jacobian():
 def test_there_is_no_recurrent_weight_to_initialise(kind):
     with pytest.raises(ValueError, match="init_recurrent_weight, but has no such weight"):
         kind(2, 3, init_recurrent_weight=jax.nn.initializers.zeros)
+
+
+class Squashed(jc.MinGRUCell):
+    """Not linear in its state, though its `step` is."""
+
+    def __call__(self, params, state, x, **context):
+        y, state = super().__call__(params, state, x, **context)
+        return y, jnp.tanh(3 * state)
+
+
+def test_a_subclass_that_overrides_the_call_loses_the_linear_shortcuts():
+    cell = Squashed(1, 2)
+    params, state, xs = random_params(cell), np.full(2, 0.3, np.float32), normal(5, 1)
+    assert_close(
+        jc.state_jacobian(cell, params, state, xs[0]),
+        jax.jit(jax.jacfwd(lambda s: cell(params, s, xs[0])[1]))(state),
+    )
+    assert_close(
+        jc.Recurrence(cell, parallel=True)(params, state, xs),
+        jc.Recurrence(cell)(params, state, xs),
+    )
