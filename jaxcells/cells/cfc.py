@@ -11,7 +11,7 @@ from jax.nn import sigmoid
 from jaxcells.cells.base import Units, affine
 from jaxcells.cells.timed import TimedCell
 from jaxcells.core.checks import check_callable, check_choice, check_count
-from jaxcells.core.initializers import draw, draw_gates
+from jaxcells.core.initializers import draw, draw_gates, with_default
 from jaxcells.core.types import Activation, DType, Params
 
 
@@ -95,8 +95,8 @@ class CfCCell(Units, TimedCell):
             last = layer == self.backbone_layers
             blocks, rows = (self._heads, self.hidden_size) if last else (1, self.backbone_units)
             default = jax.nn.initializers.glorot_uniform() if columns else None
-            given = init if isinstance(init, tuple) else (init,)
-            each = tuple(default if one is None else one for one in given) * (blocks // len(given))
+            single = isinstance(init, tuple) and len(init) == 1
+            each = with_default(init[0] if single else init, default)
             params[name] = draw_gates(next(keys), each, blocks, (rows, *columns), dtype, rows)
 
         add("weight_hh", self.init_recurrent_weight, 0, self.hidden_size)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.cells.base import Units, affine
+from jaxcells.cells.complex_params import as_pair, from_pair
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_count
-from jaxcells.core.initializers import draw, draw_gates
+from jaxcells.core.initializers import draw, draw_gates, with_default
 from jaxcells.core.layer import compiled
 from jaxcells.core.placement import real_dtype, widened
 from jaxcells.core.types import DType, Params
@@ -85,25 +86,25 @@ class KroneckerCell(Units, Cell):
             ),
         }
         if self.use_bias:
-            init_bias = self.init_bias or jax.nn.initializers.zeros
+            init_bias = with_default(self.init_bias, jax.nn.initializers.zeros)
             params["bias"] = draw_gates(keys[3], init_bias, 1, (units,), dtype, units)
             params["bias_ho"] = draw_gates(keys[4], init_bias, 1, (outputs,), dtype, units)
         for k, size in enumerate(self._sizes):
             factor = self._draw_factor(keys[5 + k], size, dtype)
-            params |= _split(f"weight_hh_{k}", factor, dtype)
+            params |= as_pair(f"weight_hh_{k}", factor, dtype)
         if self.train_state:
-            params |= _split("hidden_state", jnp.zeros(units, dtype), dtype)
+            params |= as_pair("hidden_state", jnp.zeros(units, dtype), dtype)
         return params
 
     def init_state(self, params: Params, x: Array | None = None) -> Array:
         """The initial state: zeros, or with `train_state` the pair in `params`."""
         if self.train_state:
-            return _joined(params, "hidden_state")
+            return from_pair(params, "hidden_state")
         return jnp.zeros(self.hidden_size, jnp.complex64)
 
     def step(self, params: Params, state: Array, x: Array) -> tuple[Array, Array]:
         """Return the output and the new state of one sample."""
-        from_x = _joined(params, "weight_ih") @ x.astype(state.dtype)
+        from_x = from_pair(params, "weight_ih") @ x.astype(state.dtype)
         h = kron_matvec(self._factors(params), state) + from_x
         if self.use_bias:
             h = _mod_relu(h, params["bias"])
@@ -128,7 +129,7 @@ class KroneckerCell(Units, Cell):
         return self.factor_sizes or _prime_factors(self.hidden_size)
 
     def _factors(self, params: Params) -> list[Array]:
-        return [_joined(params, f"weight_hh_{k}") for k in range(len(self._sizes))]
+        return [from_pair(params, f"weight_hh_{k}") for k in range(len(self._sizes))]
 
     def _draw_factor(self, key: Array, size: int, dtype: DType) -> Array:
         if self.init_recurrent_weight in (None, (None,)):
@@ -148,17 +149,6 @@ def _mod_relu(z: Array, bias: Array) -> Array:
     phase = jnp.where(zero, 0, jax.lax.complex(re / norm, im / norm))
     bias = bias.real.astype(scale.dtype)
     return jnp.where(scale * norm + bias < 0, 0, z + bias.astype(z.dtype) * phase)
-
-
-def _joined(params: Params, name: str) -> Array:
-    """The complex array that is stored as `<name>_real` and `<name>_imag`."""
-    re, im = params[f"{name}_real"], params[f"{name}_imag"]
-    dtype = widened(re.dtype, jnp.complex64)
-    return re.astype(dtype) + 1j * im.astype(dtype)
-
-
-def _split(name: str, value: Array, dtype: DType) -> dict[str, Array]:
-    return {f"{name}_real": value.real.astype(dtype), f"{name}_imag": value.imag.astype(dtype)}
 
 
 def _prime_factors(number: int) -> tuple[int, ...]:

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.cells.base import affine
+from jaxcells.cells.complex_params import as_pair, from_pair
 from jaxcells.cells.linear import LinearCell
 from jaxcells.core.checks import check_count, check_number, name_of
-from jaxcells.core.initializers import draw_gates
+from jaxcells.core.initializers import draw_gates, with_default
 from jaxcells.core.placement import cast, real_dtype, widened
 from jaxcells.core.types import DType, Params
 
@@ -67,14 +68,13 @@ class LRUCell(LinearCell):
         """Draw the params."""
         params = super().init(key, dtype)
         if self.train_state:
-            zeros = params.pop("hidden_state")
-            params |= {"hidden_state_real": zeros, "hidden_state_imag": jnp.zeros_like(zeros)}
+            params |= as_pair("hidden_state", params.pop("hidden_state"), dtype)
         return params
 
     def init_state(self, params: Params, x: Array | None = None) -> Array:
         """The initial state: complex zeros, or with `train_state` the pair in `params`."""
         if self.train_state:
-            return params["hidden_state_real"] + 1j * params["hidden_state_imag"]
+            return from_pair(params, "hidden_state")
         return jnp.zeros(self.hidden_size, jnp.complex64)
 
     def _coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
@@ -94,8 +94,8 @@ class LRUCell(LinearCell):
         outputs, keys = self.output_size or size, iter(jax.random.split(key, 7))
 
         def weight(shape: tuple[int, int], fan: int) -> Array:
-            default = jax.nn.initializers.normal(fan**-0.5)
-            return draw_gates(next(keys), self.init_weight or default, 1, shape, dtype, fan)
+            init = with_default(self.init_weight, jax.nn.initializers.normal(fan**-0.5))
+            return draw_gates(next(keys), init, 1, shape, dtype, fan)
 
         params = cast(self._draw_modes(next(keys), real_dtype(widened(dtype))), dtype)
         for part in ("real", "imag"):

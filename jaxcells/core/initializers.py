@@ -35,6 +35,13 @@ def draw_gates(
     return jnp.concatenate([draw(k, i, shape, dtype, fan) for k, i in zip(keys, each, strict=True)])
 
 
+def with_default(init: GateInitializers, default: Initializer | None) -> GateInitializers:
+    """`init`, with `default` in place of None, also inside a tuple."""
+    if isinstance(init, tuple):
+        return tuple(default if one is None else one for one in init)
+    return default if init is None else init
+
+
 def check_initializers(owner: object, name: str, init: GateInitializers, gates: int) -> None:
     """Require an initialiser, or a tuple with one for each gate."""
     if isinstance(init, tuple) and len(init) != gates:

@@ -88,3 +88,13 @@ def test_the_matrix_on_the_second_state_is_orthogonal_in_bfloat16():
 def test_bad_options(kind, options, error, message):
     with pytest.raises(error, match=message):
         kind(2, 3, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"), [(jc.LRUCell, "init_weight"), (jc.KroneckerCell, "init_bias")]
+)
+def test_none_in_a_tuple_means_the_default_of_the_cell(kind, option):
+    def traced(cell):
+        return str(jax.make_jaxpr(cell.init)(jax.random.key(0)))
+
+    assert traced(kind(1, 2, **{option: (None,)})) == traced(kind(1, 2))
