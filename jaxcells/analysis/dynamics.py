@@ -9,10 +9,11 @@ from jax import Array
 
 from jaxcells.continuous.field import Field
 from jaxcells.core.layer import Layer, compiled
+from jaxcells.core.mapping import over_axes
 from jaxcells.core.placement import common_dtype, is_inexact, real_dtype, widened
 from jaxcells.core.stateful import input_for
 from jaxcells.core.types import Params, State
-from jaxcells.layers.recurrence import check_cell
+from jaxcells.layers.checks import check_cell
 from jaxcells.linalg.ravel import Layout
 
 System: TypeAlias = Layer | Field
@@ -72,13 +73,7 @@ class Coordinates:
 
     def vector(self, state: State) -> Array:
         """The coordinates of a state."""
-
-        def ravel(leaves: list[Array]) -> Array:
-            return self.layout.ravel(leaves, self.dtype)
-
-        for _ in range(self.rank):
-            ravel = jax.vmap(ravel)
-        return ravel(_moving(state))
+        return over_axes(lambda one: self.layout.ravel(one, self.dtype), self.rank)(_moving(state))
 
     def at(self, vector: Array) -> State:
         """The state with these coordinates."""

@@ -13,8 +13,9 @@ from jax import Array
 from jaxcells.core.checks import check_choice, check_flag, is_traced, name_of
 from jaxcells.core.layer import Layer, checked_context, compiled, context_for
 from jaxcells.core.types import Params, State
+from jaxcells.layers.checks import check_cell, check_sequence
 from jaxcells.layers.container import Container, child_context
-from jaxcells.layers.recurrence import Recurrence, check_cell, check_sequence
+from jaxcells.layers.recurrence import Recurrence
 from jaxcells.layers.schedule import make_schedule, t0_for
 
 
@@ -51,7 +52,7 @@ class Bidirectional(Container):
             check_cell(self, self.backward_cell)
         check_choice(self, "merge", self.merge, ("concat", "sum", "mean"))
         check_flag(self, **self._flags)
-        sizes = [getattr(cell, "__dict__", {}).get("input_size") for cell in self._cells]
+        sizes = [vars(cell).get("input_size") for cell in self._cells]
         if None not in sizes and sizes[0] != sizes[1]:
             raise ValueError(
                 f"Bidirectional: expected cells of one input_size, got {sizes[0]} and {sizes[1]}."

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.checks import check_array, check_flag, name_of
+from jaxcells.core.checks import check_flag, name_of
 from jaxcells.core.layer import Layer, checked_context, compiled, context_for
 from jaxcells.core.placement import is_inexact, select, vary, varying_axes
 from jaxcells.core.types import DType, Params, PyTree, State
+from jaxcells.layers.checks import check_cell, check_sequence
 from jaxcells.layers.parallel import parallel
 from jaxcells.layers.scan import scan
 from jaxcells.layers.schedule import Plan, Schedule, make_schedule, t0_for
@@ -92,7 +93,7 @@ class Recurrence(Layer):
         """
         checked_context(self, {"times": times, "t0": t0, **context})
         context = checked_context(self.cell, context)
-        self._check_sequence(xs)
+        check_sequence(self, self.cell, xs)
         t0 = t0_for(self, t0, "backward" if self.reverse else "forward")
         if times is not None and "dt" in context:
             raise ValueError("Recurrence: got both dt and times; expected at most one of them.")
@@ -135,7 +136,7 @@ class Recurrence(Layer):
 
     @compiled
     def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
-        self._check_sequence(x)
+        check_sequence(self, self.cell, x)
         axis = self._time_axis(x)
         first = jax.lax.index_in_dim(x, 0, axis, keepdims=False) if x.shape[axis] else x.sum(axis)
         return self.cell._start(params, state, first, **context_for(self.cell, context))
@@ -157,31 +158,6 @@ class Recurrence(Layer):
         batch = xs.shape[1:-1] if self.time_major else xs.shape[:-2]
         steps = xs.shape[self._time_axis(xs)]
         return Plan(batch, steps, self.time_major, self.reverse, self.cell._needs_t0())
-
-    def _check_sequence(self, xs: Array) -> None:
-        check_sequence(self, self.cell, xs)
-
-
-def check_cell(owner: object, cell: Any) -> None:
-    """Require a layer that takes one step at a time."""
-    if not isinstance(cell, Layer):
-        raise TypeError(
-            f"{name_of(owner)}: expected a cell, got {cell!r}. A field needs ODECell around it."
-        )
-    if "mask" in cell._keywords() and "lengths" in cell._keywords():
-        raise TypeError(f"{name_of(owner)}: expected a cell, got the sequence layer {cell!r}.")
-
-
-def check_sequence(owner: Any, cell: Layer, xs: Array) -> None:
-    """Require sequences that `cell` can read."""
-    check_array(owner, "xs", xs)
-    # A chain may begin with a function that changes the size, so its layers check it.
-    size = vars(cell).get("input_size")
-    if xs.ndim < 2 or size not in (None, xs.shape[-1]):
-        axes = "T, *batch" if owner.time_major else "*batch, T"
-        raise ValueError(
-            f"{owner!r}: expected xs of shape ({axes}, {size or 'features'}), got {xs.shape}."
-        )
 
 
 def _last_kept(ys: Array, keep: Array | None, reverse: bool) -> Array:

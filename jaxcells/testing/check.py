@@ -4,6 +4,7 @@ import jax
 
 from jaxcells.core.checks import check_number
 from jaxcells.core.layer import Layer
+from jaxcells.layers import checks
 from jaxcells.testing.derivatives import check_derivatives
 from jaxcells.testing.signature import check_dtypes, check_errors, check_placement
 from jaxcells.testing.transforms import check_transforms
@@ -32,8 +33,7 @@ def check_cell(cell: Layer, *, tolerance: float = 1e-10) -> None:
     """
     if not isinstance(cell, Layer) or not hasattr(cell, "input_size"):
         raise TypeError(f"check_cell: expected a cell that declares input_size, got {cell!r}.")
-    if "lengths" in cell._keywords():
-        raise TypeError(f"check_cell: expected a cell, got the sequence layer {cell!r}.")
+    checks.check_cell("check_cell", cell)
     check_number("check_cell", tolerance=tolerance)
     with jax.enable_x64(True):
         trial = Trial.of(cell, tolerance)

@@ -12,6 +12,7 @@ from jaxcells.core.checks import check_flag, name_of
 from jaxcells.core.layer import Layer, setup
 from jaxcells.core.placement import common_dtype
 from jaxcells.core.types import DType, Params, Shape, State
+from jaxcells.layers.checks import is_sequence_layer
 
 
 def draw(key: Array, layer: Layer, dtype: DType) -> Params:
@@ -73,7 +74,7 @@ def check_layer(owner: object, layer: Any) -> None:
 def check_cell(owner: object, cell: Any, alternative: str) -> None:
     """Require a layer that takes one step, not a sequence."""
     check_layer(owner, cell)
-    if {"lengths", "mask"} <= cell._keywords():
+    if is_sequence_layer(cell):
         raise TypeError(
             f"{name_of(owner)}: expected a cell, got the sequence layer {cell!r}. "
             f"Wrap that in {alternative}."
