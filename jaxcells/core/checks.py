@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcells.core.types import PyTree, Shape
+from jaxcells.core.types import DType, PyTree, Shape
 
 
 def name_of(owner: object) -> str:
@@ -55,6 +55,15 @@ def check_choice(owner: object, name: str, value: Any, choices: tuple[str, ...])
     """Require one of a few strings."""
     if value not in choices:
         raise ValueError(f"{name_of(owner)}: {name} must be one of {choices}, got {value!r}.")
+
+
+def check_representable(owner: object, what: str, dtype: DType, advice: str = "") -> None:
+    """Require a dtype that JAX, as it is configured, would not narrow."""
+    if jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(dtype):
+        raise ValueError(
+            f"{name_of(owner)}: got {what} {jnp.dtype(dtype)}, which needs x64. "
+            f"Call jax.config.update('jax_enable_x64', True) first{advice}."
+        )
 
 
 def check_array(owner: object, name: str, value: Any) -> None:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.checks import check_params, leaf_shapes, name_of
+from jaxcells.core.checks import check_params, check_representable, leaf_shapes, name_of
 from jaxcells.core.pickling import packed, unpacked
 from jaxcells.core.types import DType, Params, Shape, State
 
@@ -117,11 +117,8 @@ def setup(key: Array, layer: Component, dtype: DType = jnp.float32) -> tuple[Par
         raise TypeError(f"setup: expected a key such as jax.random.key({key}), got the int {key}.")
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(f"setup: dtype must be floating or complex, got {jnp.dtype(dtype)}.")
-    if jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(dtype) and dtype not in (float, complex):
-        raise ValueError(
-            f"setup: got dtype {jnp.dtype(dtype)}, which needs x64. "
-            "Call jax.config.update('jax_enable_x64', True) first."
-        )
+    if dtype not in (float, complex):
+        check_representable("setup", "dtype", dtype)
     params = layer.init(key, jax.dtypes.canonicalize_dtype(dtype))
     return params, layer._setup_state(params)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxcells.cells.gru import GRUCell
 from jaxcells.cells.lstm import LSTMCell
 from jaxcells.cells.rnn import RNNCell
+from jaxcells.core.checks import check_representable
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import Activation, Params
 from jaxcells.interop.onnx.node import STATES, Node
@@ -89,11 +90,7 @@ def _check_dtypes(constants: dict[str, Any]) -> None:
     if not jnp.issubdtype(dtype, jnp.floating) or any(v.dtype != dtype for v in constants.values()):
         got = ", ".join(f"{role} {value.dtype}" for role, value in constants.items())
         raise ValueError(f"from_onnx: expected constants of one floating dtype, got {got}.")
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise ValueError(
-            f"from_onnx: got weights of dtype {dtype}, which needs x64. "
-            "Call jax.config.update('jax_enable_x64', True) first."
-        )
+    check_representable("from_onnx", "weights of dtype", dtype)
 
 
 def _initial_state(node: Node, constants: dict[str, Any], index: int) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcells.core.checks import check_choice, check_shape, name_of
+from jaxcells.core.checks import check_choice, check_representable, check_shape, name_of
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params
 from jaxcells.interop.torch.arrays import host_copies
@@ -60,12 +60,8 @@ def from_torch(module: Any, *, nonlinearity: str | None = None) -> tuple[Layer, 
 
 
 def _unrounded(array: np.ndarray) -> jax.Array:
-    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-        raise ValueError(
-            f"from_torch: got weights in {array.dtype}, which needs x64. Call "
-            "jax.config.update('jax_enable_x64', True) first, or round them yourself, as with "
-            "module.float()."
-        )
+    advice = ", or round them yourself, as with module.float()"
+    check_representable("from_torch", "weights in", array.dtype, advice)
     return jnp.asarray(array)
 
 
