@@ -7,27 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
-from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array
 
-from jaxcells.cells.rnn import RNNCell
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import name_of
 from jaxcells.core.types import DType, Params, Shape
-from jaxcells.interop.flax.layouts import LAYOUTS, Layout
-
-# The values of an option that leave the equations ours. A message names the first.
-_GATED = {
-    "gate_fn": (jax.nn.sigmoid, jax.lax.logistic),
-    "activation_fn": (jnp.tanh, jax.lax.tanh),
-}
-_ANY_CELL = {"carry_init": (jax.nn.initializers.zeros, None), "promote_dtype": (promote_dtype,)}
-_LINEAR = {
-    "promote_dtype": (promote_dtype,),
-    "dot_general": (jax.lax.dot_general,),
-    "precision": (None,),
-    "preferred_element_type": (None,),
-}
+from jaxcells.interop.flax.layouts import Layout
+from jaxcells.interop.flax.options import cell_options, layout_of, nnx_linears
 
 
 def from_flax(module: Any, variables: Mapping[str, Any] | None = None) -> tuple[Cell, Params]:
@@ -47,11 +33,11 @@ def from_flax(module: Any, variables: Mapping[str, Any] | None = None) -> tuple[
         TypeError: For any other module, or a subclass that overrides the computation.
         ValueError: For an option, key or shape that cannot be converted exactly.
     """
-    layout = _layout_of(module)
-    options = _cell_options(module, layout)
+    layout = layout_of(module)
+    options = cell_options(module, layout)
     if isinstance(module, nnx.Module):
         arrays = _nnx_arrays(module, variables)
-        prefix, linears = "", _nnx_linears(module, layout)
+        prefix, linears = "", nnx_linears(module, layout)
     else:
         arrays = _linen_arrays(module, variables)
         prefix, linears = "params/", {}
@@ -66,57 +52,6 @@ def from_flax(module: Any, variables: Mapping[str, Any] | None = None) -> tuple[
         params[f"weight_{suffix}"] = jnp.concatenate(kernels, dtype=dtype)
         params[f"bias_{suffix}"] = jnp.concatenate(biases, dtype=dtype)
     return layout.cell(*sizes, **options), params
-
-
-def _layout_of(module: Any) -> Layout:
-    for base, layout in LAYOUTS.items():
-        if isinstance(module, base):
-            _check_not_overridden(module, base)
-            return layout
-    got = f"the class {module.__name__}" if isinstance(module, type) else name_of(module)
-    hint = " Convert its .cell." if isinstance(module, linen.RNN | nnx.RNN) else ""
-    raise TypeError(
-        "from_flax: expected an instance of Linen's or NNX's SimpleCell, LSTMCell, "
-        f"OptimizedLSTMCell or GRUCell, got {got}.{hint}"
-    )
-
-
-def _check_not_overridden(module: Any, base: type) -> None:
-    classes = type(module).__mro__
-    for owner in classes[: classes.index(base)]:
-        for method in "__call__", "initialize_carry", "setup":
-            if method in vars(owner):
-                raise TypeError(
-                    f"from_flax: got {name_of(module)}, which overrides {method}. Expected the "
-                    f"equations of Flax's {base.__name__}."
-                )
-
-
-def _cell_options(module: Any, layout: Layout) -> dict[str, Any]:
-    """The options of our cell, after refusing those of Flax's that it has no match for."""
-    owner = name_of(module)
-    _check_options(owner, module, _ANY_CELL)
-    if layout.cell is not RNNCell:
-        _check_options(owner, module, _GATED)
-        return {}
-    if module.residual:
-        raise ValueError(f"from_flax: {owner} has residual={module.residual}, expected False.")
-    if isinstance(module.activation_fn, linen.Module | nnx.Module):
-        raise ValueError(
-            f"from_flax: {owner} has the module {name_of(module.activation_fn)} as its "
-            "activation_fn, expected a plain function."
-        )
-    return {"activation": module.activation_fn}
-
-
-def _check_options(owner: str, module: Any, allowed: Mapping[str, tuple[Any, ...]]) -> None:
-    for option, values in allowed.items():
-        value = getattr(module, option, values[0])
-        if not any(value is other for other in values):
-            got, expected = (getattr(v, "__name__", v) for v in (value, values[0]))
-            raise ValueError(
-                f"from_flax: {owner} has {option}={got}, expected Flax's default, {expected}."
-            )
 
 
 def _linen_arrays(module: Any, variables: Mapping[str, Any] | None) -> dict[str, Array]:
@@ -137,19 +72,6 @@ def _nnx_arrays(module: Any, variables: Mapping[str, Any] | None) -> dict[str, A
             "None; load other weights with nnx.update first."
         )
     return _flattened(nnx.state(module, nnx.Not(nnx.RngState)))
-
-
-def _nnx_linears(module: Any, layout: Layout) -> dict[str, nnx.Linear]:
-    """The dense maps of an NNX cell, which may have been replaced or changed since it was made."""
-    linears = {}
-    for name in layout.from_x + layout.from_h:
-        owner, linear = f"{name_of(module)}.{name}", getattr(module, name, None)
-        if not isinstance(linear, nnx.Linear):
-            raise TypeError(f"from_flax: expected {owner} to be a Linear, got {name_of(linear)}.")
-        _check_not_overridden(linear, nnx.Linear)
-        _check_options(owner, linear, _LINEAR)
-        linears[owner] = linear
-    return linears
 
 
 def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Array]:
