@@ -15,8 +15,9 @@ SMALL, LARGE = 3, INVERT_UP_TO + 1
 STIFF = jc.Rosenbrock23(), jc.Rodas4(), jc.Rodas5P()
 METHODS = *STIFF, jc.Tsit5()
 
-PADDED = {"lengths": np.array([5, 0, 3]), "resets": np.arange(15).reshape(3, 5) % 4 == 2}
-TIMED = {"times": np.array([0.1, 0.3, 0.3, 0.8, 1.0]), "t0": 0.0}
+# In 32 bits, because the same arrays are closed over with x64 on and then off.
+PADDED = {"lengths": np.int32([5, 0, 3]), "resets": np.arange(15).reshape(3, 5) % 4 == 2}
+TIMED = {"times": np.float32([0.1, 0.3, 0.3, 0.8, 1.0]), "t0": 0.0}
 GRU, LSTM = jc.GRUCell(2, 3), jc.LSTMCell(2, 3)
 # A layer, the shape of its input, and its context.
 SEQUENCES = {
