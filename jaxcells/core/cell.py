@@ -64,7 +64,7 @@ class Cell(Stateful, Layer):
         return None
 
 
-def computes_as(cell: Any, base: type[Cell]) -> bool:
+def computes_as(cell: Any, base: Any) -> bool:
     """Whether a call of `cell` is still the step of `base`, so that its shortcuts hold."""
     kind = type(cell)
     return issubclass(kind, base) and kind.step is base.step and kind.__call__ is Cell.__call__
