@@ -18,11 +18,14 @@ class TimedCell(Cell):
         self, params: Params, state: State, x: Array, **context: Any
     ) -> tuple[Array, State]:
         """Take one step of duration `dt` (default 1); return `(y, state)`."""
-        dt = known(context.get("dt"))
+        self._check_dt(context.get("dt"))
+        return super().__call__(params, state, x, **context)
+
+    def _check_dt(self, dt: Any) -> None:
+        dt = known(dt)
         # Other dtypes than real numbers are refused by the base class.
         if dt is not None and dt.dtype.kind in "ifV" and not (dt >= 0).all():
             raise ValueError(f"{name_of(self)}: expected dt to be 0 or more, got {dt}.")
-        return super().__call__(params, state, x, **context)
 
     def _as_time(self, time: Any, x: Array) -> Array:
         time = super()._as_time(time, x)

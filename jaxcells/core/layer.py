@@ -94,6 +94,9 @@ class Layer(Component):
         """Whether a step with `dt = 0` would discard its input."""
         return False
 
+    def _check_dt(self, dt: Any) -> None:
+        """Refuse a concrete `dt` that the layer cannot take."""
+
 
 def setup(key: Array, layer: Component, dtype: DType = jnp.float32) -> tuple[Params, State]:
     """Draw the params of a layer or a field, and make its initial state.

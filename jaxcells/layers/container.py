@@ -44,6 +44,10 @@ class Container(Layer):
     def _needs_t0(self) -> bool:
         return any(child._needs_t0() for child in self._children.values())
 
+    def _check_dt(self, dt: Any) -> None:
+        for child in self._children.values():
+            child._check_dt(dt)
+
     def _parts(self, params: Params, state: State) -> list[tuple[str, Layer, Params, State]]:
         """Each child with its name, params and state. Savers may have dropped the empty ones."""
         state = {} if state is None else state

@@ -103,6 +103,7 @@ class Recurrence(Layer):
                 "input over the interval that ends at its stamp, so the first would be "
                 "discarded. Expected t0, the time at which the state holds."
             )
+        self.cell._check_dt(context.get("dt"))
         schedule = make_schedule(self, self._plan(xs), lengths, mask, resets, times, t0)
         return self._run(params, state, xs, schedule, **context)
 

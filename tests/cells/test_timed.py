@@ -139,3 +139,12 @@ def test_bad_options(kind, options, error, message):
 def test_equal_means_make_equal_cells():
     assert hash(jc.GRUDCell(2, 3, mean=jnp.asarray(MEAN))) == hash(GRUD)
     assert jc.GRUDCell(2, 3, mean=list(MEAN)) == GRUD != jc.GRUDCell(2, 3)
+
+
+@pytest.mark.parametrize("wrap", [lambda cell: cell, jc.Chain], ids=["cell", "chain"])
+@pytest.mark.parametrize("sequence", [jc.Recurrence, jc.Bidirectional])
+def test_a_concrete_negative_dt_raises_in_a_sequence(sequence, wrap):
+    layer = sequence(wrap(jc.CfCCell(1, 2, backbone_layers=0)))
+    params = jax.eval_shape(layer.init, jax.random.key(0))
+    with pytest.raises(ValueError, match="expected dt to be 0 or more, got -1"):
+        layer(params, None, np.zeros((3, 1), np.float32), dt=-1.0)
