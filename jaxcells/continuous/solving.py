@@ -78,4 +78,5 @@ class SolvingCell(TimedCell):
         return widened(super()._time_dtype(x))
 
     def _flow(self, f: Callable[..., PyTree], y0: PyTree, dt: Array, args: Any) -> PyTree:
-        return flow(f, y0, jnp.stack([jnp.zeros_like(dt), dt]), args, self.solve_options)
+        # Not a stack, which `vmap` cannot always shard on an explicit mesh.
+        return flow(f, y0, jnp.pad(jnp.expand_dims(dt, 0), (1, 0)), args, self.solve_options)

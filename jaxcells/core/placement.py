@@ -6,6 +6,7 @@ import operator
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import AbstractMesh, get_abstract_mesh
 
 from jaxcells.core.types import DType, PyTree, Shape
 
@@ -63,6 +64,14 @@ def vary(tree: PyTree, axes: frozenset[str]) -> PyTree:
         return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(one, tree)
+
+
+def explicit_mesh(tree: PyTree) -> AbstractMesh | None:
+    """The current mesh, or failing that the mesh of a leaf, if it has explicit axes."""
+    meshes = [get_abstract_mesh()]
+    if meshes[0].empty:
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
 def select(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:

@@ -15,6 +15,7 @@ from jaxcells.core.layer import Component, compiled
 from jaxcells.core.placement import (
     cast,
     common_dtype,
+    explicit_mesh,
     is_complex,
     is_inexact,
     place,
@@ -90,7 +91,10 @@ class Stateful(Component):
 
         for _ in batch:
             one = jax.vmap(one)
-        return one(state, x, own)
+        if (mesh := explicit_mesh(x)) is None:
+            return one(state, x, own)
+        with jax.sharding.use_abstract_mesh(mesh):  # Or `vmap` cannot shard what it broadcasts.
+            return one(state, x, own)
 
     def _as_time(self, time: Any, x: Array) -> Array:
         """A time in the dtype that the equations want."""

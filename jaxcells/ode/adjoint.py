@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxcells.core.placement import common_dtype, select
+from jaxcells.core.placement import common_dtype, select, varying_axes
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.factor import Solver
 from jaxcells.linalg.ravel import Layout
@@ -69,6 +69,12 @@ def _forward(stepper: Adaptive, marked: Any) -> tuple[Any, Any]:
         )
     moved = _Moved(tuple(i for i, value in enumerate(marked.constants) if value.perturbed))
     problem = custom_vjp_primal_tree_values(marked)
+    # Its gradient would be summed across devices at each step, and their steps differ.
+    if any(varying_axes(problem.y0) - varying_axes(problem.constants[i]) for i in moved.constants):
+        raise TypeError(
+            "solve: inside shard_map, InterpolatingAdjoint cannot differentiate with respect to a "
+            "value that f closes over and the devices share. Pass it in args, or leave adjoint out."
+        )
     values, report, _ = dataclasses.replace(stepper, keep_all=True).solve(problem, None)
     inner = jnp.arange(1, len(values.saved)) < report.accepted
     path = _Path(problem, values.saved, jnp.where(inner, values.saved[1:, 0], jnp.inf))

@@ -12,19 +12,11 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
-from jax.sharding import AbstractMesh, NamedSharding, get_abstract_mesh, use_abstract_mesh
+from jax.sharding import NamedSharding, get_abstract_mesh, use_abstract_mesh
 from jax.sharding import PartitionSpec as P
 
-from jaxcells.core.placement import is_inexact
+from jaxcells.core.placement import explicit_mesh, is_inexact
 from jaxcells.core.types import PyTree
-
-
-def explicit_mesh(tree: PyTree) -> AbstractMesh | None:
-    """The current mesh, or failing that the mesh of a leaf, if it has explicit axes."""
-    meshes = [get_abstract_mesh()]
-    if meshes[0].empty:
-        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
-    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
 def with_auto_axes(function: Callable[..., PyTree], *args: PyTree) -> PyTree:

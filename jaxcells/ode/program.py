@@ -13,8 +13,9 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from jaxcells.core.placement import explicit_mesh
 from jaxcells.core.types import PyTree
-from jaxcells.ode.meshes import evaluate_here, explicit_mesh
+from jaxcells.ode.meshes import evaluate_here
 
 
 class Program:
