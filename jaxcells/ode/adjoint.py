@@ -61,6 +61,7 @@ class _Path(NamedTuple):
         return dense.evaluate(segment, elapsed, len(self.problem.y0))
 
 
+@jax.default_matmul_precision("highest")  # JAX traces the rules after `solve` has returned.
 def _forward(stepper: Adaptive, marked: Any) -> tuple[Any, Any]:
     if marked.stops is not None and marked.stops.times.perturbed:
         raise TypeError(
@@ -134,6 +135,7 @@ class _AdjointEquation:
         return System(rhs, jacobian)
 
 
+@jax.default_matmul_precision("highest")
 def _backward(stepper: Adaptive, residuals: Any, cotangents: Any) -> tuple[PyTree]:
     path, ok, moved = residuals
     problem: Problem = path.problem

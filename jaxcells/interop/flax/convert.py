@@ -10,7 +10,7 @@ from flax import linen, nnx
 from jax import Array
 
 from jaxcells.core.cell import Cell
-from jaxcells.core.checks import name_of
+from jaxcells.core.checks import check_representable, name_of
 from jaxcells.core.types import DType, Params, Shape
 from jaxcells.interop.flax.layouts import Layout
 from jaxcells.interop.flax.options import cell_options, layout_of, nnx_linears
@@ -84,6 +84,7 @@ def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Array]:
         if isinstance(value, Mapping):
             arrays |= _flattened(value, f"{path}/")
         elif isinstance(value, jax.Array | np.ndarray):
+            check_representable("from_flax", f"{path} of dtype", value.dtype)
             arrays[path] = jnp.asarray(value)
         elif value is not None:
             raise TypeError(f"from_flax: expected an array at {path}, got {name_of(value)}.")
