@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.continuous.field import Field
-from jaxcells.core.layer import Layer, compiled
+from jaxcells.core.calling import compiled
+from jaxcells.core.layer import Layer
 from jaxcells.core.mapping import over_axes
 from jaxcells.core.placement import common_dtype, is_inexact, real_dtype, widened
 from jaxcells.core.stateful import input_for

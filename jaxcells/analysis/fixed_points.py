@@ -18,8 +18,8 @@ from jaxcells.analysis.dynamics import (
 from jaxcells.analysis.jacobian import state_jacobian
 from jaxcells.analysis.roots import Trial, descend
 from jaxcells.continuous.field import Field
+from jaxcells.core.calling import checked_context, compiled
 from jaxcells.core.checks import check_array, is_traced
-from jaxcells.core.layer import checked_context, compiled
 from jaxcells.core.placement import is_inexact
 from jaxcells.core.types import Params, State
 

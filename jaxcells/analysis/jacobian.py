@@ -8,9 +8,9 @@ from jax import Array
 
 from jaxcells.analysis.dynamics import Coordinates, System, check_system, evaluate, start
 from jaxcells.continuous.field import Field
+from jaxcells.core.calling import checked_context, compiled
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_array
-from jaxcells.core.layer import checked_context, compiled
 from jaxcells.core.placement import common_dtype, place, real_dtype
 from jaxcells.core.types import Params, State
 

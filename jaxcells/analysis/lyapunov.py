@@ -17,8 +17,8 @@ from jaxcells.analysis.dynamics import (
     start,
 )
 from jaxcells.continuous.field import Field
+from jaxcells.core.calling import checked_context, compiled, context_for
 from jaxcells.core.checks import check_array, check_count, checked_array, known
-from jaxcells.core.layer import checked_context, compiled, context_for
 from jaxcells.core.placement import place, select
 from jaxcells.core.types import Params, State
 from jaxcells.ode.methods.tsit5 import Tsit5

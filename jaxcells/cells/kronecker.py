@@ -9,10 +9,10 @@ from jax import Array
 
 from jaxcells.cells.base import Units, affine
 from jaxcells.cells.complex_params import as_pair, from_pair
+from jaxcells.core.calling import compiled
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_count
 from jaxcells.core.initializers import draw, draw_gates, with_default
-from jaxcells.core.layer import compiled
 from jaxcells.core.placement import real_dtype, widened
 from jaxcells.core.types import DType, Params
 from jaxcells.linalg.kron import kron_matvec

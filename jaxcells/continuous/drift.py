@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxcells.core.calling import context_for
 from jaxcells.core.checks import check_shape, name_of
-from jaxcells.core.layer import Layer, context_for
+from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params
 from jaxcells.layers.stateless import as_layer
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.core.calling import checked_context, compiled, keywords_of
 from jaxcells.core.checks import check_array
-from jaxcells.core.layer import checked_context, compiled, keywords_of
 from jaxcells.core.placement import common_dtype
 from jaxcells.core.stateful import Stateful, input_for
 from jaxcells.core.types import Params, State

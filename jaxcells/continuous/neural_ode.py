@@ -13,6 +13,7 @@ from jaxcells.continuous.drift import check_drift, drift_function
 from jaxcells.continuous.solving import Options, first_failure, flow, frozen_options
 from jaxcells.core.checks import check_features, is_traced
 from jaxcells.core.layer import Layer
+from jaxcells.core.mapping import over_axes
 from jaxcells.core.stateful import key_for_each
 from jaxcells.core.static import frozen_tree
 from jaxcells.core.types import DType, Params
@@ -76,10 +77,7 @@ class NeuralODE(Stateless):
             f = drift_function(self, as_layer(self, self.layer), context | own)
             return flow(f, x, ts, params, self.solve_options)
 
-        each = one
-        for _ in x.shape[:-1]:
-            each = jax.vmap(each)
-        y = each(x, own)
+        y = over_axes(one, x.ndim - 1)(x, own)
         if (index := first_failure(y, x.ndim - 1, self.solve_options)) is not None:
             one(*jax.tree.map(lambda leaf: leaf[index], (x, own)))  # Alone, it raises.
         return y

@@ -14,6 +14,7 @@ from jaxcells.core.cell import hidden_of, with_hidden
 from jaxcells.core.layer import Layer
 from jaxcells.core.placement import is_inexact
 from jaxcells.core.types import DType, Params, PyTree, State
+from jaxcells.layers.checks import check_sized_cell
 from jaxcells.layers.container import child_context
 from jaxcells.layers.stateless import as_layer
 
@@ -44,12 +45,7 @@ class ODERNNCell(SolvingCell):
     def __init__(
         self, cell: Layer, drift: Layer | Callable[..., Array], **solve_options: Any
     ) -> None:
-        if (
-            not isinstance(cell, Layer)
-            or not hasattr(cell, "input_size")
-            or "mask" in cell._keywords()
-        ):
-            raise TypeError(f"ODERNNCell: expected a cell, got {cell!r}.")
+        check_sized_cell(self, cell)
         check_drift(self, drift)
         object.__setattr__(self, "cell", cell)
         object.__setattr__(self, "drift", drift)

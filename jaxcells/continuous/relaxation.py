@@ -16,6 +16,7 @@ from jaxcells.core.layer import Layer
 from jaxcells.core.placement import real_dtype, widened
 from jaxcells.core.static import frozen_tree, thawed_tree
 from jaxcells.core.types import DType, Params, PyTree, State
+from jaxcells.layers.checks import check_sized_cell
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,8 +42,7 @@ class Relaxation(Field):
     train_tau: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.cell, Layer) or not hasattr(self.cell, "input_size"):
-            raise TypeError(f"Relaxation: expected a cell, got {self.cell!r}.")
+        check_sized_cell(self, self.cell)
         check_flag(self, train_tau=self.train_tau)
         if is_traced(self.tau):
             raise TypeError(

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxcells.cells.timed import TimedCell
+from jaxcells.core.calling import checked_context
 from jaxcells.core.checks import is_traced, known, name_of
-from jaxcells.core.layer import checked_context
 from jaxcells.core.placement import widened
 from jaxcells.core.static import frozen_tree, thawed_tree
 from jaxcells.core.types import DType, Params, PyTree, State

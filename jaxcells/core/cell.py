@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxcells.core.calling import checked_context, compiled, keywords_of
 from jaxcells.core.checks import check_array, name_of
-from jaxcells.core.layer import Layer, checked_context, compiled, keywords_of
+from jaxcells.core.layer import Layer
 from jaxcells.core.mapping import key_for_shard
 from jaxcells.core.placement import cast
 from jaxcells.core.stateful import Stateful

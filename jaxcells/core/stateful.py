@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.core.calling import compiled
 from jaxcells.core.checks import check_features, checked_array, leaf_shapes, name_of, same_structure
-from jaxcells.core.layer import Component, compiled
+from jaxcells.core.layer import Component
+from jaxcells.core.mapping import key_for_shard, over_axes
 from jaxcells.core.placement import (
     cast,
     common_dtype,
@@ -89,12 +91,11 @@ class Stateful(Component):
         def one(state: State, x: Array, own: dict[str, Array]) -> PyTree:
             return function(params, state, x, **shared, **own)
 
-        for _ in batch:
-            one = jax.vmap(one)
+        each = over_axes(one, len(batch))
         if (mesh := explicit_mesh(x)) is None:
-            return one(state, x, own)
+            return each(state, x, own)
         with jax.sharding.use_abstract_mesh(mesh):  # Or `vmap` cannot shard what it broadcasts.
-            return one(state, x, own)
+            return each(state, x, own)
 
     def _as_time(self, time: Any, x: Array) -> Array:
         """A time in the dtype that the equations want."""
@@ -155,7 +156,7 @@ def _batched_and_placed(written: Callable[..., State]) -> Callable[..., State]:
 
 def key_for_each(key: Array, x: Array) -> Array:
     """One key for each sample, placed like `x`."""
-    keys = jax.random.split(key, x.shape[:-1])
+    keys = jax.random.split(key_for_shard(key, x), x.shape[:-1])
     data = jax.random.key_data(keys)
     data = place(data, data.shape[x.ndim - 1 :], x)
     if jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.core.calling import checked_context, compiled, context_for
 from jaxcells.core.checks import check_choice, check_flag, is_traced, name_of
-from jaxcells.core.layer import Layer, checked_context, compiled, context_for
+from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params, State
 from jaxcells.layers.checks import check_cell, check_sequence
 from jaxcells.layers.container import Container, child_context

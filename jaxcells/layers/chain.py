@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxcells.core.layer import Layer, checked_context, compiled, context_for
+from jaxcells.core.calling import checked_context, compiled, context_for
+from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params, State
 from jaxcells.layers.container import Container, child_context
 from jaxcells.layers.padding import without_padding

@@ -23,6 +23,13 @@ def check_cell(owner: object, cell: Any) -> None:
         raise TypeError(f"{name_of(owner)}: expected a cell, got the sequence layer {cell!r}.")
 
 
+def check_sized_cell(owner: object, cell: Any) -> None:
+    """Require a cell that declares its `input_size`."""
+    check_cell(owner, cell)
+    if not hasattr(cell, "input_size"):
+        raise TypeError(f"{name_of(owner)}: expected a cell with an input_size, got {cell!r}.")
+
+
 def check_sequence(owner: Any, cell: Layer, xs: Array) -> None:
     """Require sequences that `cell` can read."""
     check_array(owner, "xs", xs)

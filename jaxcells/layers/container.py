@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.core.calling import context_for
 from jaxcells.core.checks import name_of
-from jaxcells.core.layer import Layer, context_for
+from jaxcells.core.layer import Layer
 from jaxcells.core.types import DType, Params, State
 
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.core.calling import checked_context, compiled, context_for
 from jaxcells.core.checks import check_flag, name_of
-from jaxcells.core.layer import Layer, checked_context, compiled, context_for
+from jaxcells.core.layer import Layer
 from jaxcells.core.placement import is_inexact, select, vary, varying_axes
 from jaxcells.core.types import DType, Params, PyTree, State
 from jaxcells.layers.checks import check_cell, check_sequence

@@ -8,8 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.core.calling import checked_context, compiled, keywords_of
 from jaxcells.core.checks import check_array, check_features, name_of
-from jaxcells.core.layer import Component, Layer, checked_context, compiled, keywords_of
+from jaxcells.core.layer import Component, Layer
 from jaxcells.core.placement import cast, common_dtype
 from jaxcells.core.types import DType, Params, State
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.layer import split_flags
+from jaxcells.core.calling import split_flags
 from jaxcells.core.placement import select
 from jaxcells.core.types import Params, State
 

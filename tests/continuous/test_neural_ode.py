@@ -55,3 +55,17 @@ def test_it_is_a_description():
 def test_bad_times(ts):
     with pytest.raises(ValueError, match="NeuralODE: expected"):
         jc.NeuralODE(jnp.tanh, ts=ts)
+
+
+def test_each_shard_draws_its_own_noise():
+    layer = jc.NeuralODE(
+        lambda y, *, key: jax.random.normal(key, y.shape), method=jc.Tsit5(), fixed_steps=1
+    )
+    mesh = jax.make_mesh((2,), ("b",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("b"), out_specs=jax.P("b"))
+    def run(x):
+        return layer({}, None, x, key=jax.random.key(0))[0]
+
+    assert len(np.unique(run(np.zeros((4, 1), np.float32)))) == 4

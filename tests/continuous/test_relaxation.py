@@ -91,6 +91,11 @@ def test_bad_time_constants(tau, message):
         jc.Relaxation(jc.LSTMCell(2, 3), tau=tau)
 
 
+def test_a_sequence_layer_is_no_cell():
+    with pytest.raises(TypeError, match="got the sequence layer"):
+        jc.Relaxation(jc.Recurrence(jc.GRUCell(2, 3)))
+
+
 def test_a_cell_is_no_field():
     with pytest.raises(TypeError, match=r"Relaxation\(cell\) makes one"):
         jc.ode_function(jc.LSTMCell(2, 3))
