@@ -7,14 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells.analysis.dynamics import (
-    Coordinates,
-    System,
-    at_least_float32,
-    check_system,
-    evaluate,
-    start,
-)
+from jaxcells.analysis.dynamics import System, at_least_float32, check_system, evaluate, start
 from jaxcells.analysis.jacobian import state_jacobian
 from jaxcells.analysis.roots import Trial, descend
 from jaxcells.continuous.field import Field
@@ -22,6 +15,7 @@ from jaxcells.core.calling import checked_context, compiled
 from jaxcells.core.checks import check_array, is_traced
 from jaxcells.core.placement import is_inexact
 from jaxcells.core.types import Params, State
+from jaxcells.linalg.coordinates import Coordinates
 
 _ROUNDING = 16  # in units of eps
 

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.analysis.dynamics import Coordinates, System, check_system, evaluate, start
+from jaxcells.analysis.dynamics import System, check_system, evaluate, start
 from jaxcells.continuous.field import Field
 from jaxcells.core.calling import checked_context, compiled
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_array
 from jaxcells.core.placement import common_dtype, place, real_dtype
 from jaxcells.core.types import Params, State
+from jaxcells.linalg.coordinates import Coordinates
 
 
 def state_jacobian(cell: System, params: Params, state: State, x: Array, **context: Any) -> Array:

@@ -8,19 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells.analysis.dynamics import (
-    Coordinates,
-    System,
-    at_least_float32,
-    check_system,
-    evaluate,
-    start,
-)
+from jaxcells.analysis.dynamics import System, at_least_float32, check_system, evaluate, start
 from jaxcells.continuous.field import Field
 from jaxcells.core.calling import checked_context, compiled, context_for
 from jaxcells.core.checks import check_array, check_count, checked_array, known
 from jaxcells.core.placement import place, select
 from jaxcells.core.types import Params, State
+from jaxcells.linalg.coordinates import Coordinates
 from jaxcells.ode.methods.tsit5 import Tsit5
 from jaxcells.ode.solve import solve
 

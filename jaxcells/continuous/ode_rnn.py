@@ -12,8 +12,8 @@ from jaxcells.continuous.drift import check_drift, drift_function
 from jaxcells.continuous.solving import Options, SolvingCell, frozen_options
 from jaxcells.core.cell import hidden_of, with_hidden
 from jaxcells.core.layer import Layer
-from jaxcells.core.placement import is_inexact
-from jaxcells.core.types import DType, Params, PyTree, State
+from jaxcells.core.placement import filled_unless
+from jaxcells.core.types import DType, Params, State
 from jaxcells.layers.checks import check_sized_cell
 from jaxcells.layers.container import child_context
 from jaxcells.layers.stateless import as_layer
@@ -73,9 +73,9 @@ class ODERNNCell(SolvingCell):
         h = self._flow(f, hidden_of(state), dt, params.get("drift", {}))
         # The NaN of a failed solve goes round the cell, or it would reach the weights' gradient.
         ok = ~jnp.isnan(h).any()
-        state = _where(ok, with_hidden(state, h), 0)
+        state = filled_unless(ok, with_hidden(state, h), 0)
         context = child_context(self.cell, 1, context | {"dt": dt})
-        return _where(ok, self.cell(params.get("cell", {}), state, x, **context), jnp.nan)
+        return filled_unless(ok, self.cell(params.get("cell", {}), state, x, **context), jnp.nan)
 
     @property
     def _drift(self) -> Layer:
@@ -89,7 +89,3 @@ class ODERNNCell(SolvingCell):
 
     def _setup_state(self, params: Params) -> State:
         return self.cell._setup_state(params["cell"])
-
-
-def _where(ok: Array, tree: PyTree, other: float) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.where(ok, leaf, other) if is_inexact(leaf) else leaf, tree)

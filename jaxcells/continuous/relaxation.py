@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcells.continuous.field import Field
 from jaxcells.core.cell import Cell
-from jaxcells.core.checks import check_flag, check_shape, is_traced, leaf_shapes
+from jaxcells.core.checks import check_flag, check_shape, is_traced, leaf_shapes, same_structure
 from jaxcells.core.layer import Layer
 from jaxcells.core.placement import real_dtype, widened
 from jaxcells.core.static import frozen_tree, thawed_tree
@@ -111,13 +111,12 @@ class Relaxation(Field):
     @property
     def _taus(self) -> list[np.ndarray]:
         """τ of each unit, for each leaf of the state."""
-        structure: Any
-        tau, (models, structure) = thawed_tree(self.tau), jax.tree.flatten(self._sample)
+        tau, models = thawed_tree(self.tau), jax.tree.leaves(self._sample)
         if not models:
             raise TypeError(f"Relaxation: expected a cell with a state, got {self.cell!r}.")
         if isinstance(tau, np.ndarray) and not tau.ndim:
-            tau = structure.unflatten([tau] * len(models))
-        if jax.tree.structure(tau) != structure:
+            tau = jax.tree.unflatten(jax.tree.structure(self._sample), [tau] * len(models))
+        if not same_structure(tau, self._sample):
             raise ValueError(
                 "Relaxation: expected tau to be a scalar or to have the structure of the state, "
                 f"{jax.tree.map(jnp.shape, self._sample)}, got {jax.tree.map(np.shape, tau)}."

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxcells.core import kernel
+from jaxcells.core.arguments import replaced
 from jaxcells.core.types import PyTree
 
 Arrays: TypeAlias = Sequence[Array]
@@ -74,7 +75,7 @@ class Linear(Operation):
         moved = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
 
         def function(values: dict[int, Array]) -> Arrays:
-            args = tuple(values.get(i, primal) for i, primal in enumerate(primals))
+            args = replaced(primals, values)
             return list(self.forward.differentiable(args[: self.fixed], args[self.fixed :]))
 
         with jax.default_matmul_precision("highest"):

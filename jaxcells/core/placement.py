@@ -85,6 +85,13 @@ def select(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(one, chosen, other)
 
 
+def filled_unless(ok: Array | None, tree: PyTree, value: float) -> PyTree:
+    """`value` in each floating or complex leaf where `ok` is false. None counts as all true."""
+    if ok is None:
+        return tree
+    return jax.tree.map(lambda leaf: select(ok, leaf, value) if is_inexact(leaf) else leaf, tree)
+
+
 def _sharded_alike(*arrays: Array) -> tuple[Array, ...]:
     """On an explicit mesh, shard each array along every axis that any of them is sharded along.
 

@@ -9,6 +9,7 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
 from jaxcells.core import kernel
+from jaxcells.core.arguments import replaced
 from jaxcells.core.operation import Arrays, Axes, Linear, LinearMap, Operation, Tangents
 from jaxcells.core.placement import is_inexact
 from jaxcells.core.types import PyTree
@@ -42,7 +43,7 @@ class _Small(Operation):
         def of_moved(args: Arrays) -> tuple[Callable[..., Arrays], tuple[Array, ...]]:
             def function(*values: Array) -> Arrays:
                 given = dict(zip(moved, values, strict=True))
-                return self.function(*(given.get(i, arg) for i, arg in enumerate(args)))
+                return self.function(*replaced(args, given))
 
             return function, tuple(args[i] for i in moved)
 

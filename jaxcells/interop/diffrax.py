@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jaxcells.core.arguments import replaced
 from jaxcells.core.placement import common_dtype, real_dtype, varying_axes, widened
 from jaxcells.core.types import PyTree
 from jaxcells.interop.extras import require
@@ -187,7 +188,7 @@ def _take_jvp(
 
     def from_moved(*values: Array) -> Step:
         given = dict(zip(moved, values, strict=True))
-        return _step(method, equation, *(given.get(i, value) for i, value in enumerate(inputs)))
+        return _step(method, equation, *replaced(inputs, given))
 
     step, linear = jax.linearize(from_moved, *(inputs[i] for i in moved))
     finite = _is_finite(inputs[2], step)

@@ -72,7 +72,7 @@ def states_before(sweep: Sweep, state: State, steps: Steps) -> State:
 
 
 def _is_wide(trajectory: Trajectory) -> bool:
-    return trajectory.layout.size > WHOLE_JACOBIAN_UP_TO
+    return trajectory.size > WHOLE_JACOBIAN_UP_TO
 
 
 def _iterate(correction: Callable[[Array], Array], guess: Array, diagonal: bool) -> Iteration:

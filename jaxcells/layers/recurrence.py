@@ -10,8 +10,8 @@ from jax import Array
 from jaxcells.core.calling import checked_context, compiled, context_for
 from jaxcells.core.checks import check_flag, name_of
 from jaxcells.core.layer import Layer
-from jaxcells.core.placement import is_inexact, select, vary, varying_axes
-from jaxcells.core.types import DType, Params, PyTree, State
+from jaxcells.core.placement import filled_unless, select, vary, varying_axes
+from jaxcells.core.types import DType, Params, State
 from jaxcells.layers.checks import check_cell, check_sequence
 from jaxcells.layers.parallel import parallel
 from jaxcells.layers.scan import scan
@@ -130,11 +130,13 @@ class Recurrence(Layer):
 
         def arranged(y: Array) -> Array:
             if not self.return_sequence:
-                return _or_nan(schedule.valid, _last_kept(y, schedule.keep, self.reverse))
+                return filled_unless(
+                    schedule.valid, _last_kept(y, schedule.keep, self.reverse), jnp.nan
+                )
             valid = None if schedule.valid is None else schedule.valid[None]
-            return jnp.moveaxis(_or_nan(valid, y), 0, axis)
+            return jnp.moveaxis(filled_unless(valid, y, jnp.nan), 0, axis)
 
-        return jax.tree.map(arranged, ys), _or_nan(schedule.valid, state)
+        return jax.tree.map(arranged, ys), filled_unless(schedule.valid, state, jnp.nan)
 
     @compiled
     def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
@@ -168,9 +170,3 @@ def _last_kept(ys: Array, keep: Array | None, reverse: bool) -> Array:
         return ys[0 if reverse else -1] if len(ys) else ys.sum(0)
     last = keep & (jax.lax.cumsum(keep.astype(jnp.int32), 0, reverse=not reverse) == 1)
     return select(last, ys, jnp.zeros_like(ys)).sum(0, dtype=ys.dtype)
-
-
-def _or_nan(valid: Array | None, tree: PyTree) -> PyTree:
-    if valid is None:
-        return tree
-    return jax.tree.map(lambda v: select(valid, v, jnp.nan) if is_inexact(v) else v, tree)

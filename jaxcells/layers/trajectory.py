@@ -7,33 +7,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.core.cell import Cell
-from jaxcells.core.mapping import over_axes
-from jaxcells.core.placement import common_dtype, real_dtype, select
+from jaxcells.core.placement import select
 from jaxcells.core.types import State
 from jaxcells.layers.scan import scan
 from jaxcells.layers.steps import Steps, Sweep
-from jaxcells.linalg.ravel import Layout
+from jaxcells.linalg.coordinates import Coordinates
 
 
 class Trajectory:
     """The equations that the states must satisfy: each is the step from the one before."""
 
     def __init__(self, sweep: Sweep, state: State, steps: Steps) -> None:
-        self.sweep, self.steps, self.rank = sweep, steps, steps.x.ndim - 2
-        self.sample = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape[self.rank :], leaf.dtype), state
-        )
-        self.layout, self.dtype = Layout.of(self.sample), real_dtype(common_dtype(state))
+        self.sweep, self.steps = sweep, steps
+        coordinates = Coordinates(state, steps.x.ndim - 2)
+        self.vector, self.state, self.size = coordinates.vector, coordinates.at, coordinates.size
         self.first = self.vector(state)
-
-    def vector(self, state: State) -> Array:
-        """A batch of states as vectors."""
-        return over_axes(lambda one: self.layout.ravel(one, self.dtype), self.rank)(state)
-
-    def state(self, vectors: Array) -> State:
-        """The inverse of `vector`, for any leading axes."""
-        state = self.layout.unravel(vectors)
-        return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), state, self.sample)
 
     def advance(self, vector: Array, step: Steps) -> Array:
         """One step."""
@@ -76,11 +64,11 @@ class Trajectory:
         return jax.jvp(lambda v: self.advance(v, step), (vector,), (unit,))[1]
 
     def _is(self, index: Array, vector: Array) -> Array:
-        return jax.lax.broadcast_to_rank(jnp.arange(self.layout.size) == index, vector.ndim)
+        return jax.lax.broadcast_to_rank(jnp.arange(self.size) == index, vector.ndim)
 
     def _matrix(self, vector: Array, step: Steps) -> Array:
         columns = jax.vmap(self._column, (None, None, 0), vector.ndim)
-        return columns(vector, step, jnp.arange(self.layout.size))
+        return columns(vector, step, jnp.arange(self.size))
 
     def _diagonal(self, vector: Array, step: Steps) -> Array:
         cell, closed = self.sweep.cell, None
@@ -93,7 +81,7 @@ class Trajectory:
             def add(index: Array, total: Array) -> Array:
                 return total + self._is(index, vector) * self._column(vector, step, index)
 
-            return jax.lax.fori_loop(0, self.layout.size, add, jnp.zeros_like(vector))
+            return jax.lax.fori_loop(0, self.size, add, jnp.zeros_like(vector))
         if step.reset is not None:
             closed = select(step.reset, jnp.zeros_like(closed), closed)
         return closed if step.keep is None else select(step.keep, closed, jnp.ones_like(closed))

@@ -13,7 +13,17 @@ from jaxcells.ode import control, dense
 from jaxcells.ode.batching import largest
 from jaxcells.ode.methods.base import Step
 from jaxcells.ode.probe import Directions, Probe, direction
-from jaxcells.ode.problem import Problem, Stepper, Tape, Values, add, count_up_to, put, row
+from jaxcells.ode.problem import (
+    Problem,
+    Stepper,
+    Tape,
+    Values,
+    add,
+    count_up_to,
+    larger_end,
+    put,
+    row,
+)
 from jaxcells.ode.status import Reason, Report, growth
 
 # An empty span is stretched to this, so that its polynomial still has a derivative in time.
@@ -48,7 +58,7 @@ class _Carry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Adaptive(Stepper):
-    """Steps sized by their error. Saving takes no extra steps.
+    """Steps sized by their error. Saving adds steps only where the dense output is far off.
 
     A step that passes save times leaves its segment in the row of the first of them, and all are
     evaluated together afterwards. With `keep_all`, every step leaves its segment, in order.
@@ -181,11 +191,11 @@ class Adaptive(Stepper):
         else:
             step, tangent = directions.jvp(step_from, problem, state, (probe.y, probe.slope))
             # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
-            resolved = end - point.elapsed > 64 * control.smallest_size(point.elapsed)
+            resolved = end - point.elapsed > control.resolved_size(point.elapsed)
             size = probe.error_size(problem, tangent.change, tangent.error)
             probe_error = jnp.where(resolved, size, 0)
             probe = probe.moved(tangent.change, None if probe.slope is None else tangent.slope)
-        magnitude = jnp.maximum(jnp.abs(point.y), jnp.abs(point.y + step.change))
+        magnitude = larger_end(point.y, step.change)
         # Where the new state is infinite, the tolerance would be too; 0 · ∞ makes it NaN instead.
         error = problem.error_size(step.error + 0 * magnitude, magnitude)
         return step, jnp.maximum(error, probe_error), probe
@@ -198,14 +208,14 @@ class Adaptive(Stepper):
         """
         start, size = point.elapsed, end - point.elapsed
         # An algebraic variable may jump at a stop. That may shorten steps, but not stall them.
-        margin = 64 * control.smallest_size(start)
+        margin = control.resolved_size(start)
         inside = (problem.saves > start + margin) & (problem.saves < end)
         read = (inside.any() | self.keep_all) & (size > margin)
 
         def measure() -> Array:
             system, h = self.system(problem, start), problem.direction * size
             gap = dense.correction(system, problem.time(start), h, point.y, step)
-            return problem.error_size(gap, jnp.maximum(abs(point.y), abs(point.y + step.change)))
+            return problem.error_size(gap, larger_end(point.y, step.change))
 
         error = jax.lax.cond(largest(read), measure, lambda: jnp.zeros_like(step.error[0]))
         return jnp.where(read & jnp.isfinite(error), error, 0)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jaxcells.core.arguments import replaced
 from jaxcells.core.placement import common_dtype, select, varying_axes
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.factor import Solver
@@ -114,7 +115,7 @@ class _AdjointEquation:
         def rhs(elapsed: Array, z: Array) -> Array:
             def slope(y: Array, moved: list[Array]) -> Array:
                 values = dict(zip(self.moved, moved, strict=True))
-                filled = tuple(values.get(i, v) for i, v in enumerate(problem.constants))
+                filled = replaced(problem.constants, values)
                 system = self.forward.system(problem._replace(constants=filled), elapsed)
                 return system.rhs(problem.time(elapsed), y)
 

@@ -43,3 +43,8 @@ def smallest_size(elapsed: Array) -> Array:
     """Below this, a step no longer moves the time."""
     finfo = jnp.finfo(elapsed.dtype)
     return jnp.maximum(2 * finfo.eps * elapsed, finfo.tiny / finfo.eps)
+
+
+def resolved_size(elapsed: Array) -> Array:
+    """Below this, only the solution's own error may shorten a step."""
+    return 64 * smallest_size(elapsed)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.core.arguments import replaced
 from jaxcells.core.operation import Arrays, Axes, Operation, Tangents
 from jaxcells.core.types import PyTree
 from jaxcells.ode.batching import Batch
@@ -47,7 +48,7 @@ class _Integrate(Operation):
 
         def in_turn(*leaves: Array) -> Arrays:
             def one(own: dict[int, Array]) -> Arrays:
-                return jax.tree.leaves(member(*(own.get(i, v) for i, v in enumerate(leaves))))
+                return jax.tree.leaves(member(*replaced(leaves, own)))
 
             own = {i: leaves[i] for i, axis in enumerate(outer) if axis == 0}
             return jax.lax.map(one, own)

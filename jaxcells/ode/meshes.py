@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.sharding import NamedSharding, get_abstract_mesh, use_abstract_mesh
 from jax.sharding import PartitionSpec as P
 
+from jaxcells.core.arguments import replaced
 from jaxcells.core.placement import explicit_mesh, is_inexact
 from jaxcells.core.types import PyTree
 
@@ -91,7 +92,7 @@ def _with_its_rule(eqn: Any) -> Callable[..., Sequence[Array]]:
 
         def push(args: list[Array], changes: dict[int, Array]) -> list[Array]:
             def original(given: dict[int, Array]) -> Sequence[Array]:
-                return _bind(eqn, eqn.params, *(given.get(i, arg) for i, arg in enumerate(args)))
+                return _bind(eqn, eqn.params, *replaced(args, given))
 
             results, pushed = jax.jvp(original, ({i: args[i] for i in moved},), (changes,))
             return [*results, *(t for r, t in zip(results, pushed, strict=True) if is_inexact(r))]

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.core.arguments import replaced
 from jaxcells.core.types import PyTree
-from jaxcells.ode.problem import Problem, rms
+from jaxcells.ode.problem import Problem, larger_end, rms
 
 
 class Probe(NamedTuple):
@@ -26,7 +27,7 @@ class Probe(NamedTuple):
 
     def error_size(self, problem: Problem, change: Array, error: Array) -> Array:
         """The probe's error in units of the tolerance; 0 if the derivative itself is infinite."""
-        ends = jnp.maximum(jnp.abs(self.y), jnp.abs(self.y + change))
+        ends = larger_end(self.y, change)
         noise = 100 * jnp.finfo(error.dtype).eps * self.peak / problem.rtol
         size = problem.error_size(error, jnp.maximum(ends, jnp.maximum(rms(ends), noise)))
         return jnp.where(jnp.isfinite(size), size, 0)
@@ -57,7 +58,7 @@ class Directions(NamedTuple):
         """The `jvp` of `function(problem, primal)` along these directions and `tangent`."""
 
         def with_constants(moved: dict[int, Array], primal: PyTree) -> PyTree:
-            constants = tuple(moved.get(i, value) for i, value in enumerate(problem.constants))
+            constants = replaced(problem.constants, moved)
             return function(problem._replace(constants=constants), primal)
 
         moved = {i: problem.constants[i] for i in self.of_constant}

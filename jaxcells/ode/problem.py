@@ -133,6 +133,11 @@ class Stepper(ABC):
         return jnp.where(problem.good_times, reason, Reason.BAD_TIMES.value)
 
 
+def larger_end(y: Array, change: Array) -> Array:
+    """The magnitude that a step's error is relative to."""
+    return jnp.maximum(jnp.abs(y), jnp.abs(y + change))
+
+
 def rms(vector: Array) -> Array:
     """The root mean square."""
     return jnp.sqrt(jnp.mean(jnp.square(vector)))

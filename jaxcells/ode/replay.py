@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcells.core.arguments import replaced
 from jaxcells.core.operation import Arrays, Linear, LinearMap
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import PyTree, Shape
@@ -65,7 +66,7 @@ class _Run:
 
     def problem(self, inputs: list[Array]) -> Problem:
         moved = dict(zip(self.replay.moved, inputs, strict=True))
-        return self.batch.structure.unflatten([moved.get(i, v) for i, v in enumerate(self.leaves)])
+        return self.batch.structure.unflatten(replaced(self.leaves, moved))
 
     def start(self, inputs: list[Array]) -> Values:
         def one(problem: Problem) -> Values:

@@ -1,11 +1,10 @@
 """The classic cells equal `torch.nn` in values and gradients, with non-zero biases."""
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 import jaxcells as jc
-from tests.core.helpers import assert_close, normal, random_params
+from tests.core.helpers import assert_close, from_random_state, normal, random_params
 
 torch = pytest.importorskip("torch")
 
@@ -23,15 +22,7 @@ torch = pytest.importorskip("torch")
 )
 def test_values_and_gradients(x64, cell, name, options):
     params, xs = random_params(cell, float), normal(3, 5, 2, dtype=float)
-    parts, structure = jax.tree.flatten(jax.eval_shape(cell.init_state, params, xs[:, 0]))
-    parts = [normal(*part.shape, seed=i + 1, dtype=float) for i, part in enumerate(parts)]
-
-    def loss(params, parts, xs):
-        ys, state = jc.Recurrence(cell)(params, structure.unflatten(parts), xs)
-        results = [ys, *jax.tree.leaves(state)]
-        return sum(jnp.sin(result).sum() for result in results), results
-
-    gradients, results = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(params, parts, xs)
+    parts, results, gradients = from_random_state(cell, params, xs)
 
     module = getattr(torch.nn, name)(2, 4, batch_first=True, **options).double()
     module.load_state_dict({f"{key}_l0": torch.tensor(value) for key, value in params.items()})

@@ -1,12 +1,10 @@
 """Cells equal their PyTorch peers in values and gradients, with random, non-zero biases."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxcells as jc
-from tests.core.helpers import assert_close, normal, random_params
+from tests.core.helpers import assert_close, from_random_state, normal, random_params
 
 torch = pytest.importorskip("torch")
 peer = pytest.importorskip("torchrecurrent")
@@ -30,15 +28,7 @@ def compare(cell, module, step=call, rename=str):
     """Check the outputs, last state and every gradient of four steps from a random state."""
     params, xs = random_params(cell, float), normal(5, 4, 2, dtype=float)
     assert all(np.all(leaf != 0) for leaf in params.values())
-    parts, structure = jax.tree.flatten(jax.eval_shape(cell.init_state, params, xs[:, 0]))
-    parts = [normal(*part.shape, seed=i + 1, dtype=float) for i, part in enumerate(parts)]
-
-    def loss(params, parts, xs):
-        ys, state = jc.Recurrence(cell)(params, structure.unflatten(parts), xs)
-        results = [ys, *jax.tree.leaves(state)]
-        return sum(jnp.sin(result).sum() for result in results), results
-
-    gradients, results = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(params, parts, xs)
+    parts, results, gradients = from_random_state(cell, params, xs)
 
     module.double().load_state_dict({rename(key): torch.tensor(p) for key, p in params.items()})
     inputs, *start = (torch.tensor(array, requires_grad=True) for array in (xs, *parts))

@@ -45,6 +45,20 @@ def random_params(layer, dtype=np.float32):
     return jax.tree.map(lambda s: rng.uniform(-0.8, 0.8, s.shape).astype(dtype), shapes)
 
 
+def from_random_state(cell, params, xs):
+    """A random state's parts, the results of a sequence from it, and the gradients of Σ sin."""
+    parts, structure = jax.tree.flatten(jax.eval_shape(cell.init_state, params, xs[:, 0]))
+    parts = [normal(*part.shape, seed=i + 1, dtype=float) for i, part in enumerate(parts)]
+
+    def loss(params, parts, xs):
+        ys, state = jc.Recurrence(cell)(params, structure.unflatten(parts), xs)
+        results = [ys, *jax.tree.leaves(state)]
+        return sum(jnp.sin(result).sum() for result in results), results
+
+    gradients, results = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(params, parts, xs)
+    return parts, results, gradients
+
+
 def assert_close(actual, expected, tolerance=2e-6):
     """The same structure, shapes and values, with no NaN."""
 
