@@ -9,6 +9,7 @@ import jaxcells
 
 ROOT = Path(jaxcells.__file__).parent
 ORDER = [
+    "_jax",
     "core",
     "linalg",
     "ode",

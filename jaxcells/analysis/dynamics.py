@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.values import is_inexact
 from jaxcells.continuous.field import Field
 from jaxcells.core.calling import compiled
 from jaxcells.core.layer import Layer
-from jaxcells.core.placement import common_dtype, is_inexact, widened
+from jaxcells.core.placement import common_dtype, widened
 from jaxcells.core.stateful import input_for
 from jaxcells.core.types import Params, State
 from jaxcells.layers.checks import check_cell

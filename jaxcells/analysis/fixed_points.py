@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.values import is_inexact, is_traced
 from jaxcells.analysis.dynamics import System, at_least_float32, check_system, evaluate, start
 from jaxcells.analysis.jacobian import state_jacobian
 from jaxcells.analysis.roots import Trial, descend
 from jaxcells.continuous.field import Field
 from jaxcells.core.calling import checked_context, compiled
-from jaxcells.core.checks import check_array, is_traced
-from jaxcells.core.placement import is_inexact
+from jaxcells.core.checks import check_array
 from jaxcells.core.types import Params, State
 from jaxcells.linalg.coordinates import Coordinates
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.values import concrete_or_none
 from jaxcells.analysis.dynamics import System, at_least_float32, check_system, evaluate, start
 from jaxcells.continuous.field import Field
 from jaxcells.core.calling import checked_context, compiled, context_for
-from jaxcells.core.checks import check_array, check_count, checked_array, known
+from jaxcells.core.checks import check_array, check_count, checked_array
 from jaxcells.core.placement import place, select
 from jaxcells.core.types import Params, State
 from jaxcells.linalg.coordinates import Coordinates
@@ -58,7 +59,9 @@ def lyapunov_exponents(
     batch = first.shape[:-1]
     if isinstance(cell, Field):
         context["dt"] = checked_array(_NAME, "dt", 1.0 if dt is None else dt, "iuf", (), batch)
-        if (dt := known(context["dt"])) is not None and not (np.isfinite(dt) & (dt > 0)).all():
+        if (dt := concrete_or_none(context["dt"])) is not None and not (
+            np.isfinite(dt) & (dt > 0)
+        ).all():
             raise ValueError(f"{_NAME}: expected dt to be positive and finite, got {dt}.")
 
     coordinates = Coordinates(state, len(batch))

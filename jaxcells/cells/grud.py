@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 from jax.nn import relu
 
+from jaxcells._jax.values import is_traced
 from jaxcells.cells.base import Units, affine
 from jaxcells.cells.gru import gates_reset_before
 from jaxcells.cells.timed import TimedCell
-from jaxcells.core.checks import checked_array, is_traced
+from jaxcells.core.checks import checked_array
 from jaxcells.core.initializers import draw
 from jaxcells.core.placement import select
 from jaxcells.core.static import frozen_tree

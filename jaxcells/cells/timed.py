@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.cell import Cell
-from jaxcells.core.checks import known, name_of
+from jaxcells.core.checks import name_of
 from jaxcells.core.placement import select
 from jaxcells.core.types import Params, State
 
@@ -22,7 +23,7 @@ class TimedCell(Cell):
         return super().__call__(params, state, x, **context)
 
     def _check_dt(self, dt: Any) -> None:
-        dt = known(dt)
+        dt = concrete_or_none(dt)
         # Other dtypes than real numbers are refused by the base class.
         if dt is not None and dt.dtype.kind in "ifV" and not (dt >= 0).all():
             raise ValueError(f"{name_of(self)}: expected dt to be 0 or more, got {dt}.")

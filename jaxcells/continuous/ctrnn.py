@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.values import is_traced
 from jaxcells.cells.activations import is_elementwise
 from jaxcells.cells.base import Units, affine
 from jaxcells.continuous.field import Field
-from jaxcells.core.checks import check_callable, checked_array, is_traced
+from jaxcells.core.checks import check_callable, checked_array
 from jaxcells.core.placement import is_complex, real_dtype
 from jaxcells.core.static import frozen_tree
 from jaxcells.core.types import Activation, DType, Params

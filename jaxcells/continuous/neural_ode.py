@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.values import is_traced
 from jaxcells.continuous.drift import check_drift, drift_function
 from jaxcells.continuous.solving import Options, first_failure, flow, frozen_options
-from jaxcells.core.checks import check_features, is_traced
+from jaxcells.core.checks import check_features
 from jaxcells.core.layer import Layer
 from jaxcells.core.mapping import over_axes
 from jaxcells.core.stateful import key_for_each

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.values import is_traced
 from jaxcells.continuous.field import Field
 from jaxcells.core.cell import Cell
-from jaxcells.core.checks import check_flag, check_shape, is_traced, leaf_shapes, same_structure
+from jaxcells.core.checks import check_flag, check_shape, leaf_shapes, same_structure
 from jaxcells.core.layer import Layer
 from jaxcells.core.placement import real_dtype, widened
 from jaxcells.core.static import frozen_tree, thawed_tree

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.values import concrete_or_none, is_traced
 from jaxcells.cells.timed import TimedCell
 from jaxcells.core.calling import checked_context
-from jaxcells.core.checks import is_traced, known, name_of
+from jaxcells.core.checks import name_of
 from jaxcells.core.placement import widened
 from jaxcells.core.static import frozen_tree, thawed_tree
 from jaxcells.core.types import DType, Params, PyTree, State
@@ -49,7 +50,7 @@ def flow(f: Callable[..., PyTree], y0: PyTree, ts: Any, args: Any, options: Opti
 
 def first_failure(result: Array, rank: int, options: Options) -> tuple[int, ...] | None:
     """The index of a sample whose solve failed, if the result is concrete and failures raise."""
-    values = known(jnp.isnan(result)) if dict(options).get("throw", True) else None
+    values = concrete_or_none(jnp.isnan(result)) if dict(options).get("throw", True) else None
     if values is None or not values.any():
         return None
     return tuple(np.argwhere(values)[0][:rank].tolist())

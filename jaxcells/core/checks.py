@@ -135,19 +135,3 @@ def check_params(owner: object, params: PyTree, expected: dict[str, Shape]) -> N
             raise ValueError(
                 f"{name_of(owner)}: expected params[{name!r}] of shape {shape}, got {given[name]}."
             )
-
-
-def is_traced(tree: PyTree) -> bool:
-    """Whether any leaf belongs to a JAX transformation."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def known(value: Any) -> np.ndarray | None:
-    """The value on the host, or None while it is traced or partly held by other processes."""
-    if isinstance(value, jax.core.Tracer):
-        value = value.to_concrete_value()
-    if value is None or is_traced(value):
-        return None
-    if isinstance(value, jax.Array) and not value.is_fully_addressable:
-        return None
-    return np.asarray(jax.device_get(value))

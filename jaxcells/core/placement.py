@@ -6,19 +6,14 @@ import operator
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import AbstractMesh, get_abstract_mesh
 
+from jaxcells._jax.values import is_inexact
 from jaxcells.core.types import DType, PyTree, Shape
 
 
 def is_complex(value: Array) -> bool:
     """Whether an array has a complex dtype."""
     return jnp.issubdtype(jnp.result_type(value), jnp.complexfloating)
-
-
-def is_inexact(value: Array) -> bool:
-    """Whether an array has a floating or complex dtype."""
-    return jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
 
 
 def common_dtype(*trees: PyTree) -> DType:
@@ -64,14 +59,6 @@ def vary(tree: PyTree, axes: frozenset[str]) -> PyTree:
         return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(one, tree)
-
-
-def explicit_mesh(tree: PyTree) -> AbstractMesh | None:
-    """The current mesh, or failing that the mesh of a leaf, if it has explicit axes."""
-    meshes = [get_abstract_mesh()]
-    if meshes[0].empty:
-        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
-    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
 def select(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:

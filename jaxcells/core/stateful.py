@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.values import explicit_mesh, is_inexact
 from jaxcells.core.calling import compiled
 from jaxcells.core.checks import check_features, checked_array, leaf_shapes, name_of, same_structure
 from jaxcells.core.layer import Component
@@ -17,9 +18,7 @@ from jaxcells.core.mapping import key_for_shard, over_axes
 from jaxcells.core.placement import (
     cast,
     common_dtype,
-    explicit_mesh,
     is_complex,
-    is_inexact,
     place,
     real_dtype,
     vary,

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxcells.core.arguments import replaced
+from jaxcells._jax.arguments import replaced
 from jaxcells.core.placement import common_dtype, real_dtype, varying_axes, widened
 from jaxcells.core.types import PyTree
 from jaxcells.interop.extras import require
 from jaxcells.linalg.ravel import Layout
-from jaxcells.ode import dense
 from jaxcells.ode.equation import Equation, StructuredFunction, trace_equation
 from jaxcells.ode.methods.base import Step
 from jaxcells.ode.methods.rosenbrock import Rosenbrock
+from jaxcells.ode.stepping import dense
 
 if TYPE_CHECKING:
     import diffrax
@@ -126,11 +126,15 @@ class RosenbrockSolver(diffrax.AbstractAdaptiveSolver):
             return jnp.where(finite, jnp.abs(error), jnp.inf)
 
         error = jax.tree.map(size, unravel(jax.lax.stop_gradient(step.error)))
-        info = {"y0": y0, "change": unravel(step.change), "bends": list(map(unravel, step.bends))}
+        info = {
+            "y0": y0,
+            "change": unravel(step.increment),
+            "bends": list(map(unravel, step.dense)),
+        }
         # Diffrax heeds this only for a step that it keeps, as with a constant step size.
         results: Any = diffrax.RESULTS
         result = results.where(finite, results.successful, results.nonfinite)
-        return unravel(y + step.change), error, info, None, result
+        return unravel(y + step.increment), error, info, None, result
 
 
 def _is_wrapper(term: Any) -> bool:
@@ -161,7 +165,7 @@ def _structured(term: Any) -> tuple[Callable[..., PyTree], Any] | None:
 
 
 def _is_finite(y: Array, step: Step) -> Array:
-    return jnp.isfinite(jnp.vstack([y + step.change, step.error, step.bends])).all()
+    return jnp.isfinite(jnp.vstack([y + step.increment, step.error, step.dense])).all()
 
 
 def _step(
@@ -184,12 +188,12 @@ def _take_jvp(
 
     Diffrax differentiates rejected steps too, and 0 · NaN would spoil the whole gradient.
     """
-    moved = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+    perturbed = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
-    def from_moved(*values: Array) -> Step:
-        given = dict(zip(moved, values, strict=True))
+    def from_perturbed(*values: Array) -> Step:
+        given = dict(zip(perturbed, values, strict=True))
         return _step(method, equation, *replaced(inputs, given))
 
-    step, linear = jax.linearize(from_moved, *(inputs[i] for i in moved))
+    step, linear = jax.linearize(from_perturbed, *(inputs[i] for i in perturbed))
     finite = _is_finite(inputs[2], step)
-    return step, linear(*(jnp.where(finite, tangents[i], 0) for i in moved))
+    return step, linear(*(jnp.where(finite, tangents[i], 0) for i in perturbed))

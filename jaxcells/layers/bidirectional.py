@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.values import is_traced
 from jaxcells.core.calling import checked_context, compiled, context_for
-from jaxcells.core.checks import check_choice, check_flag, is_traced, name_of
+from jaxcells.core.checks import check_choice, check_flag, name_of
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params, State
 from jaxcells.layers.checks import check_cell, check_sequence

@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.unvmap import unvmap_max
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import State
 from jaxcells.layers.affine_scan import affine_scan, transposed_affine_scan
 from jaxcells.layers.steps import Steps, Sweep
 from jaxcells.layers.trajectory import Trajectory
-from jaxcells.ode.batching import largest
 
 WHOLE_JACOBIAN_UP_TO = 32
 
@@ -97,4 +97,4 @@ def _iterate(correction: Callable[[Array], Array], guess: Array, diagonal: bool)
 
 
 def _or_else(iteration: Iteration, fallback: Callable[[], Array]) -> Array:
-    return jax.lax.cond(largest(~iteration.converged), fallback, lambda: iteration.value)
+    return jax.lax.cond(unvmap_max(~iteration.converged), fallback, lambda: iteration.value)

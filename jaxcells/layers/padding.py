@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.values import is_inexact
 from jaxcells.core.layer import Layer
-from jaxcells.core.placement import is_inexact, select
+from jaxcells.core.placement import select
 from jaxcells.layers.stateless import Stateless
 
 

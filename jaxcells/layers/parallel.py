@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.values import is_inexact
 from jaxcells.cells.linear import LinearCell
 from jaxcells.core.cell import computes_as
-from jaxcells.core.placement import is_inexact, widened
+from jaxcells.core.placement import widened
 from jaxcells.core.types import State
 from jaxcells.layers import newton
 from jaxcells.layers.affine_scan import affine_scan

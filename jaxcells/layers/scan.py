@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.small import in_one_kernel
 from jaxcells.cells.base import affine
 from jaxcells.cells.gated import GatedCell
 from jaxcells.core.cell import computes_as
 from jaxcells.core.mapping import over_axes
 from jaxcells.core.placement import cast, common_dtype
-from jaxcells.core.small import in_one_kernel
 from jaxcells.core.types import Params, State
 from jaxcells.layers.steps import Steps, Sweep
 

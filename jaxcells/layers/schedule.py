@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells.core.checks import checked_array, is_traced, known, name_of
+from jaxcells._jax.values import concrete_or_none, is_traced
+from jaxcells.core.checks import checked_array, name_of
 from jaxcells.core.placement import select, widened
 from jaxcells.core.types import Shape
 
@@ -46,7 +47,9 @@ def make_schedule(
     resets = checked_array(owner, "resets", resets, "b", full)
     times = checked_array(owner, "times", times, "iuf", (plan.steps,), full)
     t0 = checked_array(owner, "t0", t0, "iuf", (), plan.batch)
-    if (values := known(lengths)) is not None and ((values < 0) | (values > plan.steps)).any():
+    if (values := concrete_or_none(lengths)) is not None and (
+        (values < 0) | (values > plan.steps)
+    ).any():
         raise ValueError(
             f"{name_of(owner)}: expected lengths from 0 to T = {plan.steps}, "
             f"got {values.min()} to {values.max()}."
@@ -58,7 +61,7 @@ def make_schedule(
     checkable = times is not None and not is_traced((lengths, mask, resets, times, t0))
     with jax.core.eval_context() if checkable else contextlib.nullcontext():
         schedule = _schedule(plan, lengths, mask, resets, _exact_parts(times), _exact_parts(t0))
-    if (valid := known(schedule.valid)) is None:
+    if (valid := concrete_or_none(schedule.valid)) is None:
         return schedule
     if not valid.all():
         side = "after the last" if plan.reverse else "before the first"

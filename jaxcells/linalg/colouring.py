@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcells.core.checks import check_shape, known
+from jaxcells._jax.values import concrete_or_none
+from jaxcells.core.checks import check_shape
 from jaxcells.core.types import Shape
 
 
@@ -20,7 +21,7 @@ class Sparsity:
     @classmethod
     def of(cls, owner: str, name: str, pattern: Any, shape: Shape) -> "Sparsity":
         """Check a user's pattern: an array, nested sequences or a SciPy sparse matrix."""
-        matrix = known(pattern.toarray() if hasattr(pattern, "toarray") else pattern)
+        matrix = concrete_or_none(pattern.toarray() if hasattr(pattern, "toarray") else pattern)
         if matrix is None:
             raise TypeError(
                 f"{owner}: {name} must be concrete, such as a NumPy array, got a tracer."

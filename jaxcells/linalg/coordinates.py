@@ -5,8 +5,9 @@ from collections.abc import Callable
 import jax
 from jax import Array
 
+from jaxcells._jax.values import is_inexact
 from jaxcells.core.mapping import over_axes
-from jaxcells.core.placement import common_dtype, is_inexact, real_dtype, widened
+from jaxcells.core.placement import common_dtype, real_dtype, widened
 from jaxcells.core.types import State
 from jaxcells.linalg.ravel import Layout
 

@@ -8,15 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.values import is_inexact
 from jaxcells.core.checks import check_count
-from jaxcells.core.placement import (
-    common_dtype,
-    is_inexact,
-    real_dtype,
-    vary,
-    varying_axes,
-    widened,
-)
+from jaxcells.core.placement import common_dtype, real_dtype, vary, varying_axes, widened
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.ravel import Layout

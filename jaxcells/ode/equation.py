@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.program import Program
 from jaxcells.core.checks import check_shape
 from jaxcells.core.placement import is_complex, vary, varying_axes
 from jaxcells.core.types import DType, PyTree
@@ -17,7 +18,6 @@ from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.jacobian import matrix_of
 from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.structured import DenseJacobian
-from jaxcells.ode.program import Program
 from jaxcells.ode.system import System
 
 
@@ -57,12 +57,12 @@ class Equation:
 
         return System(rhs, jacobian)
 
-    def for_probe(self, moved: Sequence[int]) -> "Equation":
-        """The equation to use while the constants at `moved` go in an arbitrary direction.
+    def for_probe(self, perturbed: Sequence[int]) -> "Equation":
+        """The equation to use while the constants at `perturbed` go in an arbitrary direction.
 
         A given Jacobian with constants of its own would then stop being the Jacobian of `rhs`.
         """
-        if self.jacobian and set(moved) & set(self.jacobian.uses) - set(self.rhs.uses):
+        if self.jacobian and set(perturbed) & set(self.jacobian.uses) - set(self.rhs.uses):
             return dataclasses.replace(self, jacobian=None)
         return self
 

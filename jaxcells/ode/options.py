@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells.core.checks import check_callable, check_count, check_flag, check_shape, known
+from jaxcells._jax.values import concrete_or_none, is_inexact
+from jaxcells.core.checks import check_callable, check_count, check_flag, check_shape
 from jaxcells.core.layer import Component
-from jaxcells.core.placement import is_inexact
 from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode.adjoint import InterpolatingAdjoint
@@ -40,7 +40,7 @@ def check_options(
         check_callable("solve", jac=jac)
     if dt0 is not None:
         check_shape("solve", "dt0", dt0, ())
-        if (size := known(dt0)) is not None and not (np.isfinite(size) and size != 0):
+        if (size := concrete_or_none(dt0)) is not None and not (np.isfinite(size) and size != 0):
             raise ValueError(f"solve: expected dt0 to be finite and not 0, got {dt0}.")
     if adjoint is not None and not isinstance(adjoint, InterpolatingAdjoint):
         raise TypeError(f"solve: expected adjoint None or InterpolatingAdjoint(), got {adjoint!r}.")
@@ -107,10 +107,10 @@ def check_tolerances(rtol: Any, atol: PyTree, dtype: DType, adaptive: bool) -> N
     """Refuse negative tolerances, and warn of one that the dtype cannot reach."""
     check_shape("solve", "rtol", rtol, ())
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
-        for value in map(known, jax.tree.leaves(tolerance)):
+        for value in map(concrete_or_none, jax.tree.leaves(tolerance)):
             if value is not None and (np.iscomplexobj(value) or not (value >= 0).all()):
                 raise ValueError(f"solve: expected {name} to be 0 or more, got {value}.")
-    if adaptive and (asked := known(rtol)) is not None and asked < smallest_rtol(dtype):
+    if adaptive and (asked := concrete_or_none(rtol)) is not None and asked < smallest_rtol(dtype):
         warnings.warn(
             f"solve: rtol={float(asked):g} is beyond {jnp.dtype(dtype)}, so "
             f"{smallest_rtol(dtype):.2g} is used. The tightest tolerances need x64 "

@@ -89,8 +89,10 @@ class Stepper(ABC):
         """How many steps lie between the states on a tape."""
 
     @abstractmethod
-    def solve(self, problem: Problem, moved: Problem | None) -> tuple[Values, Report, Tape | None]:
-        """Solve. For a derivative, `moved` flags the leaves that it is taken with respect to."""
+    def solve(
+        self, problem: Problem, perturbed: Problem | None
+    ) -> tuple[Values, Report, Tape | None]:
+        """Solve. For a derivative, `perturbed` flags the leaves that have a tangent."""
 
     @abstractmethod
     def retake(self, problem: Problem, tape: Tape, index: Array, values: Values) -> Values:
@@ -103,7 +105,7 @@ class Stepper(ABC):
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
         """The solution at each of `problem.saves`, and whether it was reached."""
 
-    def prefers_turns(self, size: int) -> bool:
+    def sequential_vmap(self, size: int) -> bool:
         """Whether a CPU solves a batch of states of this size faster one after another."""
         return False
 

@@ -9,23 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells.core.checks import known
+from jaxcells._jax.meshes import with_auto_axes
+from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.placement import common_dtype, real_dtype, select, vary, varying_axes, widened
 from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import options
-from jaxcells.ode.adaptive import Adaptive
-from jaxcells.ode.adjoint import InterpolatingAdjoint, with_adjoint
+from jaxcells.ode.adjoint import InterpolatingAdjoint
+from jaxcells.ode.autodiff.adjoint import with_adjoint
+from jaxcells.ode.autodiff.integrate import integrate
 from jaxcells.ode.equation import real_matrix, trace_equation
-from jaxcells.ode.fixed import Fixed
-from jaxcells.ode.integrate import integrate
 from jaxcells.ode.mass import Mass
-from jaxcells.ode.meshes import with_auto_axes
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.problem import Problem, Stepper
 from jaxcells.ode.status import Reason, Report, Solution, Stats, failure
+from jaxcells.ode.stepping.adaptive import Adaptive
+from jaxcells.ode.stepping.fixed import Fixed
 from jaxcells.ode.times import Times, elapsed_times
 
 
@@ -89,9 +90,9 @@ def solve(
     layout, dtype = Layout.of(y0), widened(real_dtype(common_dtype(y0)))
     options.check_tolerances(rtol, atol, dtype, adaptive=fixed_steps is None)
     times = elapsed_times(ts, None if stops is None else options.as_times("stops", stops), dtype)
-    if throw and known(times.good_times) == np.False_:
+    if throw and concrete_or_none(times.good_times) == np.False_:
         report = Report(*jnp.array([Reason.BAD_TIMES.value, 0, 0, 0, 0]))
-        raise failure(report, known(times.origin), method, dtype)
+        raise failure(report, concrete_or_none(times.origin), method, dtype)
     mass = None if mass_matrix is None else real_matrix("mass_matrix", mass_matrix, layout)
     if jac_sparsity is not None:
         jac_sparsity = Sparsity.of("solve", "jac_sparsity", jac_sparsity, (layout.size,) * 2)
@@ -110,8 +111,8 @@ def solve(
             stepper, adjoint, dtype, jnp.asarray(ts, dtype), constants, *arrays
         )
 
-    if throw and known(report.reason):
-        raise failure(jax.tree.map(known, report), known(t), method, dtype)
+    if throw and concrete_or_none(report.reason):
+        raise failure(jax.tree.map(concrete_or_none, report), concrete_or_none(t), method, dtype)
     return solution
 
 

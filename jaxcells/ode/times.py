@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.meshes import with_auto_axes
 from jaxcells.core.placement import widened
 from jaxcells.core.types import DType
-from jaxcells.ode.meshes import with_auto_axes
 from jaxcells.ode.problem import Stops
 
 

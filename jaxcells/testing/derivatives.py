@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.values import is_inexact
 from jaxcells.core.cell import Cell
-from jaxcells.core.placement import is_complex, is_inexact
+from jaxcells.core.placement import is_complex
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.testing.compare import Mismatch, checking, close, named_leaves, require_close

@@ -11,8 +11,9 @@ from jax import Array, ShapeDtypeStruct
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxcells._jax.values import is_inexact
 from jaxcells.core.layer import setup
-from jaxcells.core.placement import is_complex, is_inexact, real_dtype, varying_axes
+from jaxcells.core.placement import is_complex, real_dtype, varying_axes
 from jaxcells.core.types import DType, Params, PyTree, State
 from jaxcells.layers.recurrence import Recurrence
 from jaxcells.testing.compare import Mismatch, checking, named_leaves

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcells._jax.values import is_inexact
 from jaxcells.core.layer import Layer, setup
-from jaxcells.core.placement import is_inexact
 from jaxcells.core.types import Params, PyTree, State
 from jaxcells.testing.compare import checking, require_finite
 

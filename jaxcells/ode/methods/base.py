@@ -12,11 +12,11 @@ from jaxcells.ode.system import System
 
 
 class Step(NamedTuple):
-    """One step from y. Within it, y(θ) = y + θ (change + (1 − θ) Σ θᵐ bends[m]), θ in [0, 1]."""
+    """One step from y. For θ in [0, 1], y(θ) = y + θ (increment + (1 − θ) Σ θᵐ dense[m])."""
 
-    change: Array
+    increment: Array
     error: Array
-    bends: Array
+    dense: Array  # the coefficients of the dense output
     slope: Array | None = None  # f at the end, from a method that gets it for free
 
 
@@ -26,9 +26,9 @@ class Method(ABC):
 
     order: ClassVar[int]
     error_order: ClassVar[int]  # the estimate shrinks like this power of the step size
-    bends: ClassVar[int]  # the number of rows in `Step.bends`
+    dense_rows: ClassVar[int]  # the number of rows in `Step.dense`
     implicit: ClassVar[bool]  # uses the Jacobian, and so can take a mass matrix
-    reuses_slope: ClassVar[bool] = False
+    fsal: ClassVar[bool] = False  # first same as last: a step ends with the next one's slope
 
     @abstractmethod
     def step(self, system: System, t: Array, h: Array, y: Array, slope: Array | None) -> Step:

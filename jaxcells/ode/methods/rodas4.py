@@ -17,7 +17,7 @@ class Rodas4(Rosenbrock):
 
     order = 4
     error_order = 4
-    bends = 2
+    dense_rows = 2
     tableau = Tableau(
         gamma=0.25,
         A=(
@@ -42,9 +42,9 @@ class Rodas4(Rosenbrock):
         ),
         c=(0.0, 0.386, 0.21, 0.63, 1.0, 1.0),
         d=(0.25, -0.1043, 0.1035, -0.0362, 0.0, 0.0),
-        change=(*_LAST, 1.0, 1.0),
+        b=(*_LAST, 1.0, 1.0),
         error=(0.0, 0.0, 0.0, 0.0, 0.0, 1.0),
-        bends=(
+        dense=(
             (
                 10.12623508344586,
                 -7.487995877610167,

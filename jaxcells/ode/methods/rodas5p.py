@@ -23,7 +23,7 @@ class Rodas5P(Rosenbrock):
 
     order = 5
     error_order = 5
-    bends = 3
+    dense_rows = 3
     tableau = Tableau(
         gamma=0.21193756319429014,
         A=(
@@ -85,9 +85,9 @@ class Rodas5P(Rosenbrock):
             0.0,
             0.0,
         ),
-        change=(*_LAST, 1.0, 1.0, 1.0),
+        b=(*_LAST, 1.0, 1.0, 1.0),
         error=(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0),
-        bends=(
+        dense=(
             (
                 25.948786856663858,
                 -2.5579724845846235,

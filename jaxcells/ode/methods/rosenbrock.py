@@ -28,9 +28,9 @@ class Tableau(NamedTuple):
     C: tuple[Row, ...]
     c: Row
     d: Row
-    change: Row
+    b: Row
     error: Row
-    bends: tuple[Row, ...]
+    dense: tuple[Row, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,21 +44,21 @@ class Rosenbrock(Method):
         table = self.tableau
         count = len(table.c)
         solve = system.solver(t, y, h * table.gamma)
-        drift = h * jax.jvp(lambda t: system.rhs(t, y), (t,), (jnp.ones_like(t),))[1]
+        h_dfdt = h * jax.jvp(lambda t: system.rhs(t, y), (t,), (jnp.ones_like(t),))[1]
         parts = _square(table.A), table.gamma * _square(table.C), table.c, table.d
         A, C, c, d = (jnp.asarray(part, y.dtype) for part in parts)
 
         # A loop, so that f is traced and compiled once however many stages there are.
         def stage(i: Array, stages: Array) -> Array:
-            forcing = system.rhs(t + c[i] * h, y + A[i] @ stages) + d[i] * drift
+            forcing = system.rhs(t + c[i] * h, y + A[i] @ stages) + d[i] * h_dfdt
             return jax.lax.dynamic_update_index_in_dim(stages, solve(forcing, C[i] @ stages), i, 0)
 
         stages = jax.lax.fori_loop(0, count, stage, jnp.zeros_like(y, shape=(count, len(y))))
-        change, error, *bends = (
+        increment, error, *dense = (
             jnp.asarray(weights, y.dtype) @ stages
-            for weights in (table.change, table.error, *table.bends)
+            for weights in (table.b, table.error, *table.dense)
         )
-        return Step(change, error, jnp.stack(bends))
+        return Step(increment, error, jnp.stack(dense))
 
 
 def _square(rows: tuple[Row, ...]) -> np.ndarray:

@@ -18,7 +18,7 @@ class Rosenbrock23(Rosenbrock):
 
     order = 2
     error_order = 3
-    bends = 1
+    dense_rows = 1
     # In terms of the paper's stages, ours are hγ times k₁, k₂ − k₁ and k₃ − e₃₂(k₂ − k₁) − 2k₁.
     tableau = Tableau(
         gamma=_GAMMA,
@@ -26,7 +26,7 @@ class Rosenbrock23(Rosenbrock):
         C=((-1 / _GAMMA,), (-2 / _GAMMA, -_E32 / _GAMMA)),
         c=(0.0, 0.5, 1.0),
         d=(_GAMMA, 0.0, -_GAMMA),
-        change=(1 / _GAMMA, 1 / _GAMMA, 0.0),
+        b=(1 / _GAMMA, 1 / _GAMMA, 0.0),
         error=(1 / (6 * _GAMMA), (_E32 - 2) / (6 * _GAMMA), 1 / (6 * _GAMMA)),
-        bends=((0.0, -1 / (_GAMMA * (1 - 2 * _GAMMA)), 0.0),),
+        dense=((0.0, -1 / (_GAMMA * (1 - 2 * _GAMMA)), 0.0),),
     )

@@ -52,7 +52,7 @@ _POWERS = np.array(
         [1.5, -4.0, 2.5],
     ]
 )
-_BENDS = -np.cumsum(_POWERS.T[::-1], 0)[::-1]
+_DENSE = -np.cumsum(_POWERS.T[::-1], 0)[::-1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,14 +65,14 @@ class Tsit5(Method):
 
     order = 5
     error_order = 5
-    bends = 3
+    dense_rows = 3
     implicit = False
-    reuses_slope = True
+    fsal = True
 
     def step(self, system: System, t: Array, h: Array, y: Array, slope: Array | None) -> Step:
         stages = [system.rhs(t, y) if slope is None else slope]
         for c, row in zip(_C, _A, strict=True):
-            change = h * combine(row, stages)
-            stages.append(system.rhs(t + c * h, y + change))
-        bends = h * jnp.stack([combine(row, stages) for row in _BENDS])
-        return Step(change, h * combine(_ERROR, stages), bends, stages[-1])
+            increment = h * combine(row, stages)
+            stages.append(system.rhs(t + c * h, y + increment))
+        dense = h * jnp.stack([combine(row, stages) for row in _DENSE])
+        return Step(increment, h * combine(_ERROR, stages), dense, stages[-1])

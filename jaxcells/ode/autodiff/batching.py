@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-from jaxcells.core.operation import Axes
-from jaxcells.core.placement import is_inexact, select
+from jaxcells._jax.operation import Axes
+from jaxcells._jax.values import is_inexact
+from jaxcells.core.placement import select
 from jaxcells.core.types import PyTree
 
 
@@ -34,21 +35,6 @@ class Batch:
             axes = self.structure.unflatten(level)
             function = jax.vmap(function, (0, axes), axes)
         return function(ok, problem)
-
-
-@custom_vmap
-def largest(value: Array) -> Array:
-    """The largest value in the batch, the same for all members.
-
-    A loop or a branch whose condition differs between members makes `vmap` run every branch and
-    select over all that the loop carries, buffers included.
-    """
-    return value
-
-
-@largest.def_vmap
-def _largest_rule(size: int, batched: list[bool], value: Array) -> tuple[Array, bool]:
-    return largest(value.max(0, initial=value.dtype.type(0)) if batched[0] else value), False
 
 
 def _healthy(ok: Array, tree: PyTree) -> PyTree:

@@ -13,9 +13,8 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxcells.core.placement import explicit_mesh
-from jaxcells.core.types import PyTree
-from jaxcells.ode.meshes import evaluate_here
+from jaxcells._jax.meshes import evaluate_here
+from jaxcells._jax.values import PyTree, explicit_mesh
 
 
 class Program:

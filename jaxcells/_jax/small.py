@@ -8,11 +8,10 @@ import jax
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
-from jaxcells.core import kernel
-from jaxcells.core.arguments import replaced
-from jaxcells.core.operation import Arrays, Axes, Linear, LinearMap, Operation, Tangents
-from jaxcells.core.placement import is_inexact
-from jaxcells.core.types import PyTree
+from jaxcells._jax import kernel
+from jaxcells._jax.arguments import replaced
+from jaxcells._jax.operation import Arrays, Axes, Linear, LinearMap, Operation, Tangents
+from jaxcells._jax.values import PyTree, is_inexact
 
 
 def in_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
@@ -38,24 +37,24 @@ class _Small(Operation):
         return self.function(*args)
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
-        moved = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+        perturbed = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
 
-        def of_moved(args: Arrays) -> tuple[Callable[..., Arrays], tuple[Array, ...]]:
+        def of_perturbed(args: Arrays) -> tuple[Callable[..., Arrays], tuple[Array, ...]]:
             def function(*values: Array) -> Arrays:
-                given = dict(zip(moved, values, strict=True))
+                given = dict(zip(perturbed, values, strict=True))
                 return self.function(*replaced(args, given))
 
-            return function, tuple(args[i] for i in moved)
+            return function, tuple(args[i] for i in perturbed)
 
         def push(args: Arrays, changes: Arrays) -> Arrays:
-            return jax.jvp(*of_moved(args), tuple(changes))[1]
+            return jax.jvp(*of_perturbed(args), tuple(changes))[1]
 
         def pull(args: Arrays, cotangents: Arrays) -> Arrays:
-            function, values = of_moved(args)
+            function, values = of_perturbed(args)
             return list(jax.vjp(function, *values)[1](list(cotangents)))
 
         linear = Linear(LinearMap(push, push), LinearMap(pull, pull), len(primals))
-        return self(*primals), linear(*primals, *moved.values())
+        return self(*primals), linear(*primals, *perturbed.values())
 
     def vmap(self, args: Arrays, axes: Axes) -> Arrays:
         return jax.vmap(self.function, axes)(*args)

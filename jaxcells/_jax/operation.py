@@ -15,9 +15,9 @@ from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jaxcells.core import kernel
-from jaxcells.core.arguments import replaced
-from jaxcells.core.types import PyTree
+from jaxcells._jax import kernel
+from jaxcells._jax.arguments import replaced
+from jaxcells._jax.values import PyTree
 
 Arrays: TypeAlias = Sequence[Array]
 Tangents: TypeAlias = Sequence[Array | None]  # None stands for zero
@@ -72,14 +72,14 @@ class Linear(Operation):
         return self.forward.fast(args[: self.fixed], args[self.fixed :])
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
-        moved = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+        perturbed = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
 
         def function(values: dict[int, Array]) -> Arrays:
             args = replaced(primals, values)
             return list(self.forward.differentiable(args[: self.fixed], args[self.fixed :]))
 
         with jax.default_matmul_precision("highest"):
-            return jax.jvp(function, ({i: primals[i] for i in moved},), (moved,))
+            return jax.jvp(function, ({i: primals[i] for i in perturbed},), (perturbed,))
 
     def vmap(self, args: Arrays, axes: Axes) -> Arrays:
         fixed, linear = axes[: self.fixed], axes[self.fixed :]
@@ -117,10 +117,10 @@ def _types(*args: Any, operation: Operation, jaxpr: Any) -> tuple[Any, Any]:
 
 def _jvp(primals: Arrays, tangents: Any, *, operation: Operation, jaxpr: Any) -> tuple[Any, Any]:
     given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
-    results, moved = operation.jvp(primals, given)
+    results, perturbed = operation.jvp(primals, given)
     results = jax.tree.leaves(results)
-    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results[len(moved) :]]
-    return results, [*moved, *zeros]
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results[len(perturbed) :]]
+    return results, [*perturbed, *zeros]
 
 
 def _transpose(cotangents: Any, *args: Any, operation: Linear, jaxpr: Any) -> Tangents:

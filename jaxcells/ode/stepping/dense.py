@@ -10,7 +10,9 @@ from jaxcells.ode.system import System
 
 def segment(start: Array, end: Array, y: Array, step: Step) -> Array:
     """The row for a step from `y`, between two elapsed times."""
-    return jnp.concatenate([start[None], (end - start)[None], y, step.change, step.bends.ravel()])
+    return jnp.concatenate(
+        [start[None], (end - start)[None], y, step.increment, step.dense.ravel()]
+    )
 
 
 def is_written(segments: Array) -> Array:
@@ -21,16 +23,16 @@ def is_written(segments: Array) -> Array:
 def evaluate(segment: Array, elapsed: Array, size: int) -> Array:
     """The state, of `size` entries, at a time within the segment."""
     theta = (elapsed - segment[0]) / jnp.where(is_written(segment), segment[1], 1)
-    y, change, *bends = segment[2:].reshape(-1, size)
-    return polynomial(y, change, bends, theta)
+    y, increment, *coefficients = segment[2:].reshape(-1, size)
+    return polynomial(y, increment, coefficients, theta)
 
 
-def polynomial(y: Array, change: Array, bends: list[Array], theta: Array) -> Array:
+def polynomial(y: Array, increment: Array, coefficients: list[Array], theta: Array) -> Array:
     """The state at the fraction `theta` of a step; see `Step`."""
-    bend = bends[-1]
-    for coefficient in bends[-2::-1]:
-        bend = coefficient + theta * bend
-    return y + theta * (change + (1 - theta) * bend)
+    inner = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        inner = coefficient + theta * inner
+    return y + theta * (increment + (1 - theta) * inner)
 
 
 def correction(system: System, t: Array, h: Array, y: Array, step: Step) -> Array:
@@ -41,7 +43,7 @@ def correction(system: System, t: Array, h: Array, y: Array, step: Step) -> Arra
     solve = system.solver(t, y, h / 4)
 
     def curve(theta: Array) -> Array:
-        return polynomial(y, step.change, list(step.bends), theta)
+        return polynomial(y, step.increment, list(step.dense), theta)
 
     def at(theta: Array) -> Array:
         value, slope = jax.jvp(curve, (theta,), (jnp.ones_like(theta),))

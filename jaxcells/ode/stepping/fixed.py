@@ -21,14 +21,16 @@ class Fixed(Stepper):
     def chunk(self) -> int:
         return 1
 
-    def solve(self, problem: Problem, moved: Problem | None) -> tuple[Values, Report, Tape | None]:
+    def solve(
+        self, problem: Problem, perturbed: Problem | None
+    ) -> tuple[Values, Report, Tape | None]:
         knots, y0 = _knots(problem)[0], problem.y0
         intervals = len(knots) - 1
 
         def take(carry: Values, index: Array) -> tuple[Values, Array | None]:
-            y = carry.y + self.step(problem, *self._ends(knots, index), carry.y).change
+            y = carry.y + self.step(problem, *self._ends(knots, index), carry.y).increment
             saved = put(carry.saved, index // self.steps, y)
-            return Values(y, saved), None if moved is None else carry.y
+            return Values(y, saved), None if perturbed is None else carry.y
 
         first = vary(Values(y0, jnp.zeros((intervals, len(y0)), y0.dtype)), varying_axes(problem))
         values, states = jax.lax.scan(
@@ -48,8 +50,10 @@ class Fixed(Stepper):
     def retake(self, problem: Problem, tape: Tape, index: Array, values: Values) -> Values:
         active = index < tape.steps
         start, end = (jnp.where(active, time, 0) for time in self._ends(_knots(problem)[0], index))
-        change = self.step(problem, start, end, jnp.where(active, values.y, problem.y0)).change
-        y = values.y + jnp.where(active, change, 0)
+        increment = self.step(
+            problem, start, end, jnp.where(active, values.y, problem.y0)
+        ).increment
+        y = values.y + jnp.where(active, increment, 0)
         ends_interval = active & (index % self.steps == self.steps - 1)
         return Values(y, add(values.saved, index // self.steps, jnp.where(ends_interval, y, 0)))
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcells as jc
-from jaxcells.core.kernel import can_mark
+from jaxcells._jax.kernel import can_mark
 
 
 def times_ones(*shapes):

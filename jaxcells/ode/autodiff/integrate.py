@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.arguments import replaced
-from jaxcells.core.operation import Arrays, Axes, Operation, Tangents
+from jaxcells._jax.arguments import replaced
+from jaxcells._jax.operation import Arrays, Axes, Operation, Tangents
 from jaxcells.core.types import PyTree
-from jaxcells.ode.batching import Batch
+from jaxcells.ode.autodiff.batching import Batch
+from jaxcells.ode.autodiff.replay import Replay
 from jaxcells.ode.problem import Problem, Stepper, Values
-from jaxcells.ode.replay import Replay
 from jaxcells.ode.status import Report
 
 
@@ -32,38 +32,38 @@ def integrate(stepper: Stepper, problem: Problem) -> tuple[Values, Report]:
 class _Integrate(Operation):
     stepper: Stepper
     batch: Batch
-    moved: tuple[bool, ...] | None = None  # the leaves that a tape is recorded for
+    perturbed: tuple[bool, ...] | None = None  # the leaves that a tape is recorded for
 
     def run(self, *leaves: Array) -> PyTree:
-        moved = self.batch.structure.unflatten(self.moved) if self.moved else None
-        solve = self.batch.map(lambda problem: self.stepper.solve(problem, moved))
+        perturbed = self.batch.structure.unflatten(self.perturbed) if self.perturbed else None
+        solve = self.batch.map(lambda problem: self.stepper.solve(problem, perturbed))
         return solve(self.batch.structure.unflatten(leaves))
 
     def on_one_cpu(self, *leaves: Any) -> Callable[..., Arrays] | None:
         size = self.batch.structure.unflatten(leaves).y0.shape[-1]
-        if not self.batch.levels or not self.stepper.prefers_turns(size):
+        if not self.batch.levels or not self.stepper.sequential_vmap(size):
             return None
         *inner, outer = self.batch.levels
         member = dataclasses.replace(self, batch=Batch(self.batch.structure, tuple(inner)))
 
-        def in_turn(*leaves: Array) -> Arrays:
+        def sequential(*leaves: Array) -> Arrays:
             def one(own: dict[int, Array]) -> Arrays:
                 return jax.tree.leaves(member(*replaced(leaves, own)))
 
             own = {i: leaves[i] for i, axis in enumerate(outer) if axis == 0}
             return jax.lax.map(one, own)
 
-        return in_turn
+        return sequential
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[PyTree, Arrays]:
-        moved = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+        perturbed = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
         # A higher derivative keeps the steps that were chosen for the first.
-        flags = self.moved or tuple(tangent is not None for tangent in tangents)
-        values, report, tape = dataclasses.replace(self, moved=flags)(*primals)
+        flags = self.perturbed or tuple(tangent is not None for tangent in tangents)
+        values, report, tape = dataclasses.replace(self, perturbed=flags)(*primals)
         saved = None if values.saved is None else values.saved.shape[-2:]
-        replay = Replay(self.stepper, self.batch, tuple(moved), saved)
-        changes = replay.tangent(primals, tape, list(moved.values()))
-        return (values, report, self.moved and tape), changes
+        replay = Replay(self.stepper, self.batch, tuple(perturbed), saved)
+        changes = replay.tangent(primals, tape, list(perturbed.values()))
+        return (values, report, self.perturbed and tape), changes
 
     def vmap(self, args: Arrays, axes: Axes) -> PyTree:
         # What differs between inner members is spread over the outer ones too, so that a failed

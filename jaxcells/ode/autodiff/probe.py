@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.arguments import replaced
+from jaxcells._jax.arguments import replaced
 from jaxcells.core.types import PyTree
 from jaxcells.ode.problem import Problem, larger_end, rms
 
@@ -32,7 +32,7 @@ class Probe(NamedTuple):
         size = problem.error_size(error, jnp.maximum(ends, jnp.maximum(rms(ends), noise)))
         return jnp.where(jnp.isfinite(size), size, 0)
 
-    def moved(self, change: Array, slope: Array | None) -> "Probe":
+    def advanced(self, change: Array, slope: Array | None) -> "Probe":
         """The probe after a step."""
         y = self.y + change
         return Probe(y, slope, jnp.maximum(self.peak, jnp.abs(y).max()))
@@ -57,9 +57,9 @@ class Directions(NamedTuple):
     ) -> tuple[PyTree, PyTree]:
         """The `jvp` of `function(problem, primal)` along these directions and `tangent`."""
 
-        def with_constants(moved: dict[int, Array], primal: PyTree) -> PyTree:
-            constants = replaced(problem.constants, moved)
+        def with_constants(perturbed: dict[int, Array], primal: PyTree) -> PyTree:
+            constants = replaced(problem.constants, perturbed)
             return function(problem._replace(constants=constants), primal)
 
-        moved = {i: problem.constants[i] for i in self.of_constant}
-        return jax.jvp(with_constants, (moved, primal), (self.of_constant, tangent))
+        perturbed = {i: problem.constants[i] for i in self.of_constant}
+        return jax.jvp(with_constants, (perturbed, primal), (self.of_constant, tangent))

@@ -15,9 +15,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.sharding import NamedSharding, get_abstract_mesh, use_abstract_mesh
 from jax.sharding import PartitionSpec as P
 
-from jaxcells.core.arguments import replaced
-from jaxcells.core.placement import explicit_mesh, is_inexact
-from jaxcells.core.types import PyTree
+from jaxcells._jax.arguments import replaced
+from jaxcells._jax.values import PyTree, explicit_mesh, is_inexact
 
 
 def with_auto_axes(function: Callable[..., PyTree], *args: PyTree) -> PyTree:

@@ -16,21 +16,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcells.core.arguments import replaced
-from jaxcells.core.operation import Arrays, Linear, LinearMap
+from jaxcells._jax.arguments import replaced
+from jaxcells._jax.operation import Arrays, Linear, LinearMap
+from jaxcells._jax.unvmap import unvmap_max
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import PyTree, Shape
-from jaxcells.ode.batching import Batch, largest
+from jaxcells.ode.autodiff.batching import Batch
 from jaxcells.ode.problem import Problem, Stepper, Tape, Values
 
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """The steps of a tape, as a function of the leaves of the problem at `moved`."""
+    """The steps of a tape, as a function of the leaves of the problem at `perturbed`."""
 
     stepper: Stepper
     batch: Batch
-    moved: tuple[int, ...]
+    perturbed: tuple[int, ...]
     saved: Shape | None
 
     def tangent(self, leaves: Arrays, tape: Tape, tangents: Arrays) -> Arrays:
@@ -56,8 +57,8 @@ class _Run:
         self.replay, self.batch, self.tape = replay, replay.batch, tape
         problem = self.batch.healthy(self.batch.structure.unflatten(leaves), tape.steps > 0)
         self.leaves = jax.tree.leaves(problem)
-        self.inputs = [self.leaves[i] for i in replay.moved]
-        self.count = largest(tape.steps.max(initial=0))
+        self.inputs = [self.leaves[i] for i in replay.perturbed]
+        self.count = unvmap_max(tape.steps.max(initial=0))
         # Inside shard_map, the gradient of a closed-over value is summed across devices at each
         # step, so they must all take the same number.
         self.axes = varying_axes(leaves)
@@ -65,8 +66,8 @@ class _Run:
             self.count = lax.pmax(self.count, tuple(sorted(shared)))
 
     def problem(self, inputs: list[Array]) -> Problem:
-        moved = dict(zip(self.replay.moved, inputs, strict=True))
-        return self.batch.structure.unflatten(replaced(self.leaves, moved))
+        perturbed = dict(zip(self.replay.perturbed, inputs, strict=True))
+        return self.batch.structure.unflatten(replaced(self.leaves, perturbed))
 
     def start(self, inputs: list[Array]) -> Values:
         def one(problem: Problem) -> Values:

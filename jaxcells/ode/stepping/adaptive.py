@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.unvmap import unvmap_max
 from jaxcells.core.placement import vary, varying_axes
-from jaxcells.ode import control, dense
-from jaxcells.ode.batching import largest
+from jaxcells.ode.autodiff.probe import Directions, Probe, direction
 from jaxcells.ode.methods.base import Step
-from jaxcells.ode.probe import Directions, Probe, direction
 from jaxcells.ode.problem import (
     Problem,
     Stepper,
@@ -25,6 +24,7 @@ from jaxcells.ode.problem import (
     row,
 )
 from jaxcells.ode.status import Reason, Report, growth
+from jaxcells.ode.stepping import control, dense
 
 # An empty span is stretched to this, so that its polynomial still has a derivative in time.
 _EMPTY_SPAN = 1e-12
@@ -72,20 +72,22 @@ class Adaptive(Stepper):
         # A short tape has room for every state, and the way back then recomputes none.
         return 1 if self.max_steps <= 128 else math.isqrt(self.max_steps - 1) + 1
 
-    def prefers_turns(self, size: int) -> bool:
+    def sequential_vmap(self, size: int) -> bool:
         # A member's matrices then stay in the cache, and none waits for the slowest.
         return self.method.implicit and size >= 12
 
-    def solve(self, problem: Problem, moved: Problem | None) -> tuple[Values, Report, Tape | None]:
+    def solve(
+        self, problem: Problem, perturbed: Problem | None
+    ) -> tuple[Values, Report, Tape | None]:
         stepper, directions, probe_y = self, None, jnp.zeros_like(problem.y0)
-        if moved is not None:
-            indices = [i for i, flag in enumerate(moved.constants) if flag]
+        if perturbed is not None:
+            indices = [i for i, flag in enumerate(perturbed.constants) if flag]
             directions = Directions({i: direction(problem.constants[i], i + 1) for i in indices})
             stepper = dataclasses.replace(self, equation=self.equation.for_probe(indices))
-            if any(jax.tree.leaves(moved._replace(constants=()))):
+            if any(jax.tree.leaves(perturbed._replace(constants=()))):
                 probe_y = probe_y + direction(problem.y0, 0)
         last = jax.lax.while_loop(
-            lambda carry: largest(carry.reason == Reason.RUNNING.value),
+            lambda carry: unvmap_max(carry.reason == Reason.RUNNING.value),
             lambda carry: stepper._attempt(problem, directions, carry),
             vary(stepper._first(problem, directions, probe_y), varying_axes(problem)),
         )
@@ -98,7 +100,7 @@ class Adaptive(Stepper):
 
     def _first(self, problem: Problem, directions: Directions | None, probe_y: Array) -> _Carry:
         y0, zero, none = problem.y0, jnp.zeros_like(problem.origin), jnp.int32(0)
-        reuse = self.method.reuses_slope and problem.stops is None
+        reuse = self.method.fsal and problem.stops is None
 
         def slope_at(problem: Problem, y: Array) -> Array:
             return self.system(problem, zero).rhs(problem.origin, y)
@@ -116,7 +118,7 @@ class Adaptive(Stepper):
             tape = Tape(none, jnp.zeros(self.max_steps + 2, y0.dtype), states)
         if self._interpolates(problem):
             rows = self.max_steps if self.keep_all else len(problem.saves)
-            segments = jnp.zeros((rows + 1, 2 + (2 + self.method.bends) * len(y0)), y0.dtype)
+            segments = jnp.zeros((rows + 1, 2 + (2 + self.method.dense_rows) * len(y0)), y0.dtype)
 
         slope = slope_at(problem, y0)
         reason = self.check_start(problem)
@@ -145,7 +147,7 @@ class Adaptive(Stepper):
         slot = point.slot + 1 if self.keep_all else count_up_to(problem.saves, end)
         reached = _Point(
             end,
-            point.y + step.change,
+            point.y + step.increment,
             None if point.slope is None else step.slope,
             probe,
             jnp.maximum(error, control.ERROR_FLOOR),
@@ -159,7 +161,7 @@ class Adaptive(Stepper):
         size = jnp.where(accept & lands, jnp.maximum(size, carry.size), size)
 
         stalled = jnp.where(
-            jnp.isfinite(step.change).all(), Reason.STEP_TOO_SMALL.value, Reason.NOT_FINITE.value
+            jnp.isfinite(step.increment).all(), Reason.STEP_TOO_SMALL.value, Reason.NOT_FINITE.value
         )
         reason = jnp.where(size >= control.smallest_size(after.elapsed), carry.reason, stalled)
         reason = jnp.where(after.accepted >= self.max_steps, Reason.MAX_STEPS.value, reason)
@@ -192,10 +194,12 @@ class Adaptive(Stepper):
             step, tangent = directions.jvp(step_from, problem, state, (probe.y, probe.slope))
             # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
             resolved = end - point.elapsed > control.resolved_size(point.elapsed)
-            size = probe.error_size(problem, tangent.change, tangent.error)
+            size = probe.error_size(problem, tangent.increment, tangent.error)
             probe_error = jnp.where(resolved, size, 0)
-            probe = probe.moved(tangent.change, None if probe.slope is None else tangent.slope)
-        magnitude = larger_end(point.y, step.change)
+            probe = probe.advanced(
+                tangent.increment, None if probe.slope is None else tangent.slope
+            )
+        magnitude = larger_end(point.y, step.increment)
         # Where the new state is infinite, the tolerance would be too; 0 · ∞ makes it NaN instead.
         error = problem.error_size(step.error + 0 * magnitude, magnitude)
         return step, jnp.maximum(error, probe_error), probe
@@ -215,9 +219,9 @@ class Adaptive(Stepper):
         def measure() -> Array:
             system, h = self.system(problem, start), problem.direction * size
             gap = dense.correction(system, problem.time(start), h, point.y, step)
-            return problem.error_size(gap, larger_end(point.y, step.change))
+            return problem.error_size(gap, larger_end(point.y, step.increment))
 
-        error = jax.lax.cond(largest(read), measure, lambda: jnp.zeros_like(step.error[0]))
+        error = jax.lax.cond(unvmap_max(read), measure, lambda: jnp.zeros_like(step.error[0]))
         return jnp.where(read & jnp.isfinite(error), error, 0)
 
     def retake(self, problem: Problem, tape: Tape, index: Array, values: Values) -> Values:
@@ -238,7 +242,7 @@ class Adaptive(Stepper):
             passes = active & (count_up_to(problem.saves, end) > slot)
             segment = jnp.where(passes, dense.segment(start, end, y, step), 0)
             saved = add(saved, slot, segment)
-        return Values(values.y + jnp.where(active, step.change, 0), saved)
+        return Values(values.y + jnp.where(active, step.increment, 0), saved)
 
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
         reached = (problem.saves <= report.elapsed) & (report.accepted > 0)

@@ -1,0 +1,19 @@
+"""Reductions across the members of every enclosing `vmap`."""
+
+from jax import Array
+from jax.custom_batching import custom_vmap
+
+
+@custom_vmap
+def unvmap_max(value: Array) -> Array:
+    """The largest value in the batch, the same for all members.
+
+    A loop or a branch whose condition differs between members makes `vmap` run every branch and
+    select over all that the loop carries, buffers included.
+    """
+    return value
+
+
+@unvmap_max.def_vmap
+def _max_rule(size: int, batched: list[bool], value: Array) -> tuple[Array, bool]:
+    return unvmap_max(value.max(0, initial=value.dtype.type(0)) if batched[0] else value), False

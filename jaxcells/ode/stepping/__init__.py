@@ -1,0 +1,1 @@
+"""Taking steps: the loops, step control and dense output."""
