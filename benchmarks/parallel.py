@@ -9,9 +9,9 @@ import numpy as np
 import jaxcells as jc
 from benchmarks import timing
 from jaxcells.cells.linear import LinearCell
-from jaxcells.layers.newton import newton
+from jaxcells.layers.parallel.newton import newton
+from jaxcells.layers.parallel.trajectory import Trajectory
 from jaxcells.layers.steps import Steps, Sweep
-from jaxcells.layers.trajectory import Trajectory
 
 CELLS = (jc.MinGRUCell(8, 32), jc.GRUCell(8, 8), jc.GRUCell(8, 64))
 

@@ -13,7 +13,7 @@ from jaxcells.core.layer import Layer
 from jaxcells.core.placement import filled_unless, select, vary, varying_axes
 from jaxcells.core.types import DType, Params, State
 from jaxcells.layers.checks import check_cell, check_sequence
-from jaxcells.layers.parallel import parallel
+from jaxcells.layers.parallel.run import parallel
 from jaxcells.layers.scan import scan
 from jaxcells.layers.schedule import Plan, Schedule, make_schedule, t0_for
 from jaxcells.layers.steps import Steps, Sweep

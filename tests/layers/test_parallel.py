@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcells as jc
-from jaxcells.layers.newton import newton
+from jaxcells.layers.parallel.newton import newton
+from jaxcells.layers.parallel.trajectory import Trajectory
 from jaxcells.layers.steps import Steps, Sweep
-from jaxcells.layers.trajectory import Trajectory
 
 RNG = np.random.default_rng(0)
 XS = RNG.normal(size=(2, 8, 2)).astype(np.float32)
@@ -111,10 +111,12 @@ def test_a_chaotic_rnn_falls_back_to_the_scan(batch):
 
 def test_derivatives_fall_back_too(monkeypatch):
     monkeypatch.setattr(
-        "jaxcells.layers.newton.Iteration.converged", property(lambda i: i.change < 0)
+        "jaxcells.layers.parallel.newton.Iteration.converged", property(lambda i: i.change < 0)
     )
-    monkeypatch.setattr("jaxcells.layers.newton.affine_scan", lambda a, b: 0 * b)
-    monkeypatch.setattr("jaxcells.layers.newton.transposed_affine_scan", lambda a, b: 0 * b)
+    monkeypatch.setattr("jaxcells.layers.parallel.newton.affine_scan", lambda a, b: 0 * b)
+    monkeypatch.setattr(
+        "jaxcells.layers.parallel.newton.transposed_affine_scan", lambda a, b: 0 * b
+    )
 
     def compute(layer, params):
         def loss(params):

@@ -11,8 +11,8 @@ from jaxcells.cells.linear import LinearCell
 from jaxcells.core.cell import computes_as
 from jaxcells.core.placement import widened
 from jaxcells.core.types import State
-from jaxcells.layers import newton
-from jaxcells.layers.affine_scan import affine_scan
+from jaxcells.layers.parallel import newton
+from jaxcells.layers.parallel.affine_scan import affine_scan
 from jaxcells.layers.scan import scan
 from jaxcells.layers.steps import Steps, Sweep
 

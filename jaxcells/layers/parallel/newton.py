@@ -17,9 +17,9 @@ from jax import Array
 from jaxcells._jax.unvmap import unvmap_max
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import State
-from jaxcells.layers.affine_scan import affine_scan, transposed_affine_scan
+from jaxcells.layers.parallel.affine_scan import affine_scan, transposed_affine_scan
+from jaxcells.layers.parallel.trajectory import Trajectory
 from jaxcells.layers.steps import Steps, Sweep
-from jaxcells.layers.trajectory import Trajectory
 
 WHOLE_JACOBIAN_UP_TO = 32
 

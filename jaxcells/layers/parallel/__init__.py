@@ -1,0 +1,1 @@
+"""All steps of a sequence at once: the associative scan, and Newton's method over it."""
