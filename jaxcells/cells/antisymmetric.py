@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid
 
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_number
 from jaxcells.core.types import DType, Params
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class AntisymmetricRNNCell(Units, Cell):
+class AntisymmetricRNNCell(RNNCellBase, Cell):
     """An Euler step of an ODE with an antisymmetric matrix (Chang, Chen, Haber and Chi 2019).
 
         M = U − Uᵀ − γ I

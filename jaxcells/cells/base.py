@@ -17,7 +17,7 @@ _TRAINED = {"h": "hidden_state", "c": "memory"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Units(Stateful):
+class RNNCellBase(Stateful):
     """`hidden_size` units, whose weights come in one block for each gate."""
 
     input_size: int

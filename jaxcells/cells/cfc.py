@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid
 
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.cells.timed import TimedCell
 from jaxcells.core.checks import check_callable, check_choice, check_count
 from jaxcells.core.initializers import draw, draw_gates, with_default
@@ -21,7 +21,7 @@ def lecun_tanh(x: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class CfCCell(Units, TimedCell):
+class CfCCell(RNNCellBase, TimedCell):
     """The closed-form continuous-time cell (Hasani et al. 2022), a timed cell with no solver.
 
     A small network, the backbone, reads x and h. Its last, linear layer gives the heads f, g, a, b:

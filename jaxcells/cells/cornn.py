@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_number
 from jaxcells.core.types import DType, Params
@@ -21,7 +21,7 @@ class CoRNNState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class CoRNNCell(Units, Cell):
+class CoRNNCell(RNNCellBase, Cell):
     """Coupled, damped and driven oscillators (Rusch and Mishra 2021), with explicit damping.
 
         z′ = z + Δt (tanh(W x + b_ih + U h + b_hh + V z + b_ch) − γ h − ε z)

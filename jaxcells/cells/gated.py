@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.core.cell import Cell, computes_as, hidden_of
 from jaxcells.core.placement import is_complex
 from jaxcells.core.types import Params, State
@@ -15,7 +15,7 @@ from jaxcells.linalg.structured import UnitJacobian
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class GatedCell(Units, Cell):
+class GatedCell(RNNCellBase, Cell):
     """A subclass writes `_update`. The step and its closed-form Jacobian both follow from that."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ from jax import Array
 from jax.nn import relu
 
 from jaxcells._jax.values import is_traced
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.cells.gru import gates_reset_before
 from jaxcells.cells.timed import TimedCell
 from jaxcells.core.checks import checked_array
@@ -29,7 +29,7 @@ class GRUDState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class GRUDCell(Units, TimedCell):
+class GRUDCell(RNNCellBase, TimedCell):
     """A GRU with trained decays (Che et al. 2018). NaN in `x` marks a missing feature.
 
     With m = 1 where a feature is observed and 0 where it is NaN, x̄ its mean, x_last its latest

@@ -5,14 +5,14 @@ import dataclasses
 import jax
 from jax import Array
 
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_callable
 from jaxcells.core.types import Activation, DType, Params
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class IndRNNCell(Units, Cell):
+class IndRNNCell(RNNCellBase, Cell):
     """The IndRNN (Li, Li, Cook, Zhu and Gao 2018), in which a unit feeds back to itself alone.
 
         h′ = activation(W x + b_ih + u h + b_hh)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.cells.complex_params import as_pair, from_pair
 from jaxcells.core.calling import compiled
 from jaxcells.core.cell import Cell
@@ -19,7 +19,7 @@ from jaxcells.linalg.kron import kron_matvec
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class KroneckerCell(Units, Cell):
+class KroneckerCell(RNNCellBase, Cell):
     """The Kronecker recurrent unit (Jose, Cissé and Fleuret 2018).
 
         h′ = modReLU((U₀ ⊗ U₁ ⊗ …) h + W x; b)

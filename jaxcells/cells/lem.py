@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid
 
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_number
 from jaxcells.core.types import DType, Params
@@ -21,7 +21,7 @@ class LEMState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class LEMCell(Units, Cell):
+class LEMCell(RNNCellBase, Cell):
     """Long expressive memory (Rusch, Mishra, Erichson and Mahoney 2022), with learnt time steps.
 
         a = Δt σ(W_a x + b_ia + U_a h + b_ha)

@@ -6,7 +6,7 @@ from abc import abstractmethod
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.base import Units
+from jaxcells.cells.base import RNNCellBase
 from jaxcells.core.cell import Cell, computes_as
 from jaxcells.core.placement import is_complex
 from jaxcells.core.types import Params
@@ -14,7 +14,7 @@ from jaxcells.linalg.structured import UnitJacobian
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class LinearCell(Units, Cell):
+class LinearCell(RNNCellBase, Cell):
     """h′ = a h + b in each unit, where a and b depend on the input alone.
 
     A subclass writes `_coefficients`, and `_output` if the output is not `h`.

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid
 
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.core.cell import Cell
 from jaxcells.core.types import Params
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class MGUCell(Units, Cell):
+class MGUCell(RNNCellBase, Cell):
     """The minimal gated unit (Zhou, Wu, Zhang and Zhou 2016): a GRU with one gate.
 
         f = σ(W_f x + b_if + U_f h + b_hf)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import log_sigmoid, sigmoid
 
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_count, name_of
 from jaxcells.core.initializers import draw
@@ -37,7 +37,7 @@ class MLSTMState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class _HeadedCell(Units, Cell):
+class _HeadedCell(RNNCellBase, Cell):
     """A cell whose units are divided evenly, and in order, among `num_heads` heads."""
 
     num_heads: int = 1
@@ -96,7 +96,7 @@ class SLSTMCell(_HeadedCell):
         return 4
 
     def _state_from(self, parts: list[Array]) -> SLSTMState:
-        (h,) = parts  # With no `_state_type`, `Units` makes and trains `h` alone.
+        (h,) = parts  # With no `_state_type`, `RNNCellBase` makes and trains `h` alone.
         return SLSTMState(h, *(jnp.zeros_like(h) for _ in range(3)))
 
     def _draw(self, key: Array, dtype: DType) -> dict[str, Array]:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxcells._jax.values import is_traced
 from jaxcells.cells.activations import is_elementwise
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.continuous.field import Field
 from jaxcells.core.checks import check_callable, checked_array
 from jaxcells.core.placement import is_complex, real_dtype
@@ -20,7 +20,7 @@ from jaxcells.linalg.structured import UnitJacobian
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class CTRNN(Units, Field):
+class CTRNN(RNNCellBase, Field):
     """The continuous-time RNN (Funahashi and Nakamura 1993; Beer 1995).
 
         τ dh/dt = −h + U φ(h + θ) + W x

@@ -4,14 +4,14 @@ import dataclasses
 
 from jax import Array
 
-from jaxcells.cells.base import Units, affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.cells.gru import gates_reset_before
 from jaxcells.continuous.field import Field
 from jaxcells.core.types import Params
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class GRUODE(Units, Field):
+class GRUODE(RNNCellBase, Field):
     """GRU-ODE (De Brouwer, Simm, Arany and Moreau 2019).
 
         r = σ(W_r x + b_ir + U_r h + b_hr)

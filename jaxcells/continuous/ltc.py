@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid
 
-from jaxcells.cells.base import Units
+from jaxcells.cells.base import RNNCellBase
 from jaxcells.continuous.field import Field
 from jaxcells.core.placement import real_dtype, widened
 from jaxcells.core.types import DType, Params
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class LTC(Units, Field):
+class LTC(RNNCellBase, Field):
     """The liquid time-constant network (Hasani et al. 2021), with every synapse present.
 
     Unit i has a synapse from each source u_j, which is a feature of x or a unit of h:
