@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.cells.base import RNNCellBase, affine
-from jaxcells.core.cell import Cell, computes_as, hidden_of
+from jaxcells.core.cell import Cell, computes_as
 from jaxcells.core.placement import is_complex
 from jaxcells.core.types import Params, State
 from jaxcells.linalg.structured import UnitJacobian
@@ -32,8 +32,8 @@ class GatedCell(RNNCellBase, Cell):
         return self._step_from(params, state, affine(params, "ih", x))
 
     def _step_from(self, params: Params, state: State, from_x: Array) -> tuple[Array, State]:
-        state = self._update(params, state, from_x, affine(params, "hh", hidden_of(state)))
-        return hidden_of(state), state
+        state = self._update(params, state, from_x, affine(params, "hh", _h(state)))
+        return _h(state), state
 
     def _jacobian(self, params: Params, state: State, x: Array) -> UnitJacobian | None:
         return self._linearised(params, state, x, lambda weight: weight)
@@ -59,10 +59,14 @@ class GatedCell(RNNCellBase, Cell):
         from_x = affine(params, "ih", x)
         # For one sample, XLA would make a transposed copy of the weights for `affine`, and that
         # takes longer than the whole Jacobian.
-        from_h = params["weight_hh"] @ hidden_of(state) + params.get("bias_hh", 0)
+        from_h = params["weight_hh"] @ _h(state) + params.get("bias_hh", 0)
         return UnitJacobian.of(
             lambda state, from_h: self._update(params, state, from_x, from_h),
             state,
             from_h,
             columns(params["weight_hh"]),
         )
+
+
+def _h(state: State) -> Array:
+    return getattr(state, "h", state)

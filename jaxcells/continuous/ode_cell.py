@@ -8,8 +8,8 @@ from jax import Array
 
 from jaxcells.continuous.field import Field, FieldFunction, check_field
 from jaxcells.continuous.solving import Options, SolvingCell, frozen_options
-from jaxcells.core.cell import hidden_of
 from jaxcells.core.types import DType, Params, State
+from jaxcells.layers.hidden import hidden_of
 
 
 @dataclasses.dataclass(frozen=True, repr=False, init=False)

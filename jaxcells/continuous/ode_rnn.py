@@ -10,12 +10,12 @@ from jax import Array
 
 from jaxcells.continuous.drift import check_drift, drift_function
 from jaxcells.continuous.solving import Options, SolvingCell, frozen_options
-from jaxcells.core.cell import hidden_of, with_hidden
 from jaxcells.core.layer import Layer
 from jaxcells.core.placement import filled_unless
 from jaxcells.core.types import DType, Params, State
 from jaxcells.layers.checks import check_sized_cell
 from jaxcells.layers.container import child_context
+from jaxcells.layers.hidden import hidden_of, with_hidden
 from jaxcells.layers.stateless import as_layer
 
 

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from typing import Any
 
-import jax
 from jax import Array
 
 from jaxcells.core.calling import checked_context, compiled, keywords_of
@@ -69,29 +68,3 @@ def computes_as(cell: Any, base: Any) -> bool:
     """Whether a call of `cell` is still the step of `base`, so that its shortcuts hold."""
     kind = type(cell)
     return issubclass(kind, base) and kind.step is base.step and kind.__call__ is Cell.__call__
-
-
-def hidden_of(state: State) -> Array:
-    """`h`: the bare state or its field of that name; for a chain, that of the last cell."""
-    if isinstance(state, jax.Array):
-        return state
-    if hasattr(state, "h"):
-        return state.h
-    if isinstance(state, dict):
-        return hidden_of(state[_hidden_key(state)])
-    raise TypeError(f"Expected a state that is an array or has a field h, got {name_of(state)}.")
-
-
-def with_hidden(state: State, h: Array) -> State:
-    """The state with its `h` replaced."""
-    if isinstance(state, dict):
-        key = _hidden_key(state)
-        return {**state, key: with_hidden(state[key], h)}
-    return h if isinstance(state, jax.Array) else state._replace(h=h)
-
-
-def _hidden_key(state: dict[str, State]) -> str:
-    layers = [key for key in state if key.startswith("layer_") and jax.tree.leaves(state[key])]
-    if "h" not in state and not layers:
-        raise TypeError(f"Expected a state that has a field h, got the keys {sorted(state)}.")
-    return "h" if "h" in state else max(layers, key=lambda key: int(key.removeprefix("layer_")))

@@ -14,6 +14,8 @@ from jaxcells.layers.container import Container, child_context
 from jaxcells.layers.padding import without_padding
 from jaxcells.layers.stateless import as_layer
 
+_PREFIX = "layer_"
+
 
 @dataclasses.dataclass(frozen=True, repr=False, init=False)
 class Chain(Container):
@@ -57,7 +59,7 @@ class Chain(Container):
 
     @property
     def _children(self) -> dict[str, Layer]:
-        return {f"layer_{i}": as_layer(self, layer) for i, layer in enumerate(self.layers)}
+        return {f"{_PREFIX}{i}": as_layer(self, layer) for i, layer in enumerate(self.layers)}
 
     def _flat(self, start: int = 0) -> list[Layer]:
         """The layers from `start` on, with inner chains opened."""
@@ -76,3 +78,9 @@ class Chain(Container):
             if any(stateful[index + 1 :]):
                 x = child(own, states[name], x, **taken)[0]
         return states
+
+
+def last_stateful_key(state: dict[str, State]) -> str | None:
+    """In a chain's state, the key of the last layer that has one; None if there is no such key."""
+    keys = [key for key in state if key.startswith(_PREFIX) and jax.tree.leaves(state[key])]
+    return max(keys, key=lambda key: int(key.removeprefix(_PREFIX)), default=None)
