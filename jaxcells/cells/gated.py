@@ -1,6 +1,7 @@
 """Cells that are two affine maps followed by a function of each unit."""
 
 import dataclasses
+import functools
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -9,7 +10,8 @@ from jax import Array
 
 from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.core.cell import Cell, computes_as
-from jaxcells.core.placement import is_complex
+from jaxcells.core.mapping import over_axes
+from jaxcells.core.placement import cast, common_dtype, is_complex
 from jaxcells.core.types import Params, State
 from jaxcells.linalg.structured import UnitJacobian
 
@@ -66,6 +68,23 @@ class GatedCell(RNNCellBase, Cell):
             from_h,
             columns(params["weight_hh"]),
         )
+
+
+def project_inputs(params: Params, xs: Array) -> Array:
+    """The part of a gated cell's step that needs no state, for `xs` with any leading axes."""
+    return over_axes(functools.partial(affine, params, "ih"), xs.ndim - 1)(xs)
+
+
+def step_projected(
+    cell: GatedCell, params: Params, state: State, from_x: Array
+) -> tuple[Array, State]:
+    """The rest of the step, for a batch whose params, state and `from_x` are of one precision."""
+
+    def one(state: State, from_x: Array) -> tuple[Array, State]:
+        y, after = cell._step_from(params, state, from_x)
+        return cast(y, common_dtype(state)), cell._like_state("step", after, state)
+
+    return over_axes(one, from_x.ndim - 1)(state, from_x)
 
 
 def _h(state: State) -> Array:

@@ -68,3 +68,11 @@ def computes_as(cell: Any, base: Any) -> bool:
     """Whether a call of `cell` is still the step of `base`, so that its shortcuts hold."""
     kind = type(cell)
     return issubclass(kind, base) and kind.step is base.step and kind.__call__ is Cell.__call__
+
+
+def closed_form_diagonal(cell: Layer, params: Params, state: State, x: Array) -> Array | None:
+    """The diagonal of ∂(new state)/∂(state) for each sample; None without a closed form."""
+    # A closed form is given no context, so it cannot speak for a cell that takes one.
+    if not isinstance(cell, Cell) or cell._keywords():
+        return None
+    return cell._each_sample(cell._jacobian_diagonal, *cell._prepare(params, state, x), {})

@@ -4,17 +4,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcells._jax.small import in_one_kernel
-from jaxcells.cells.base import affine
-from jaxcells.cells.gated import GatedCell
+from jaxcells.cells.gated import GatedCell, project_inputs, step_projected
 from jaxcells.core.cell import computes_as
-from jaxcells.core.mapping import over_axes
 from jaxcells.core.placement import cast, common_dtype
 from jaxcells.core.types import Params, State
 from jaxcells.layers.steps import Steps, Sweep
@@ -57,17 +55,7 @@ def _transposed(params: Params) -> Params:
 
 
 def _hoisted(loop: Loop, sweep: Sweep, state: State, steps: Steps) -> tuple[State, Array]:
-    cell, dtype = sweep.cell, common_dtype(state)
-    params, xs = cast(sweep.params, dtype), steps.x.astype(dtype)
-
-    def rest(params: Params, state: State, from_x: Array) -> Any:
-        def one(state: State, from_x: Array) -> Any:
-            y, after = cell._step_from(params, state, from_x)
-            return cast(y, dtype), cell._like_state("step", after, state)
-
-        return over_axes(one, from_x.ndim - 1)(state, from_x)
-
-    from_xs = over_axes(functools.partial(affine, params, "ih"), xs.ndim - 1)(xs)
-    return loop(
-        dataclasses.replace(sweep, cell=rest, params=params), state, steps._replace(x=from_xs)
-    )
+    dtype = common_dtype(state)
+    params, rest = cast(sweep.params, dtype), functools.partial(step_projected, sweep.cell)
+    steps = steps._replace(x=project_inputs(params, steps.x.astype(dtype)))
+    return loop(dataclasses.replace(sweep, cell=rest, params=params), state, steps)

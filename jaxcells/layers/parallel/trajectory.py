@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.cell import Cell
+from jaxcells.core.cell import closed_form_diagonal
 from jaxcells.core.placement import select
 from jaxcells.core.types import State
 from jaxcells.layers.scan import scan
@@ -71,11 +71,8 @@ class Trajectory:
         return columns(vector, step, jnp.arange(self.size))
 
     def _diagonal(self, vector: Array, step: Steps) -> Array:
-        cell, closed = self.sweep.cell, None
-        if isinstance(cell, Cell) and not cell._keywords():
-            before = self.sweep.before(self.state(vector), step)
-            given = cell._prepare(self.sweep.params, before, step.x)
-            closed = cell._each_sample(cell._jacobian_diagonal, *given, {})
+        before = self.sweep.before(self.state(vector), step)
+        closed = closed_form_diagonal(self.sweep.cell, self.sweep.params, before, step.x)
         if closed is None:
 
             def add(index: Array, total: Array) -> Array:
