@@ -1,5 +1,6 @@
 """What can be learnt of a value that may be traced."""
 
+import contextlib
 from typing import Any, TypeAlias
 
 import jax
@@ -38,3 +39,8 @@ def explicit_mesh(tree: PyTree) -> AbstractMesh | None:
     if meshes[0].empty:
         meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def eagerly_if(condition: bool) -> contextlib.AbstractContextManager[Any]:
+    """A context in which, if `condition` holds, concrete values stay so even inside `jit`."""
+    return jax.core.eval_context() if condition else contextlib.nullcontext()

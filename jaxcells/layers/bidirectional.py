@@ -1,6 +1,5 @@
 """Two cells over a sequence, one in each direction."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells._jax.values import is_traced
+from jaxcells._jax.values import eagerly_if, is_traced
 from jaxcells.core.calling import checked_context, compiled, context_for
 from jaxcells.core.checks import check_choice, check_flag, name_of
 from jaxcells.core.layer import Layer
@@ -114,7 +113,7 @@ class Bidirectional(Container):
         plan = Recurrence(self.cell, **self._flags)._plan(xs)
         # What is concrete stays so inside `jit`, so that bad stamps can still raise.
         concrete = not is_traced((lengths, mask, resets))
-        with jax.core.eval_context() if concrete else contextlib.nullcontext():
+        with eagerly_if(concrete):
             keep, reset, _, _ = make_schedule(self, plan, lengths, mask, resets, None, None)
             axis = 0 if self.time_major else xs.ndim - 2
             return None if reset is None else _next_kept_is_reset(keep, reset, axis)

@@ -1,6 +1,5 @@
 """Which steps of a sequence are kept, where it restarts, and how much time each step spans."""
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells._jax.values import concrete_or_none, is_traced
+from jaxcells._jax.values import concrete_or_none, eagerly_if, is_traced
 from jaxcells.core.checks import checked_array, name_of
 from jaxcells.core.placement import select, widened
 from jaxcells.core.types import Shape
@@ -59,7 +58,7 @@ def make_schedule(
 
     # Concrete stamps are worked on at once, even inside `jit`, so that bad ones can raise.
     checkable = times is not None and not is_traced((lengths, mask, resets, times, t0))
-    with jax.core.eval_context() if checkable else contextlib.nullcontext():
+    with eagerly_if(checkable):
         schedule = _schedule(plan, lengths, mask, resets, _exact_parts(times), _exact_parts(t0))
     if (valid := concrete_or_none(schedule.valid)) is None:
         return schedule

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcells._jax.values import is_traced
 from jaxcells.core.checks import check_array
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -38,7 +38,7 @@ def _host_copy(owner: str, name: str, value: Any) -> np.ndarray:
     dtype = str(value.dtype).removeprefix("torch.")
     if dtype not in _DTYPES:
         raise TypeError(f"{owner}: expected {name} in one of {_DTYPES}, got {dtype}.")
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         raise TypeError(f"{owner}: expected concrete weights, got {name} traced by JAX.")
     if is_tensor:
         if value.is_meta:
