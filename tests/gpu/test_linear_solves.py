@@ -28,7 +28,7 @@ def test_a_batch_of_stiff_solves_and_its_gradient(request, monkeypatch):
 
     taken = request.getfixturevalue("as_on_a_gpu")
     # Nor does a GPU solve the members in turn, or as one kernel.
-    monkeypatch.setattr("jaxcells.core.kernel.on_one_cpu", lambda context: False)
+    monkeypatch.setattr("jaxcells._jax.kernel.on_one_cpu", lambda context: False)
     got = jax.device_get(program.with_derivatives(forward_mode=False).run(device, np.float64))
     assert jnp.linalg.inv in taken
     require_close(got, expected, 1e-8)
