@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxcells.core.calling import keywords_of
 from jaxcells.core.checks import check_params, check_representable, leaf_shapes, name_of
-from jaxcells.core.pickling import packed, unpacked
+from jaxcells.core.pickling import packed, unpacked, with_defaults
 from jaxcells.core.types import DType, Params, Shape, State
 
 
@@ -55,14 +55,15 @@ class Component(ABC):
         return {name: packed(value) for name, value in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: unpacked(value) for name, value in state.items()})
+        options = {name: unpacked(value) for name, value in state.items()}
+        vars(self).update(with_defaults(type(self), options))
 
     # Dataclasses replace the three methods below. They serve subclasses that are plain classes.
 
     def _options(self) -> tuple[tuple[str, Hashable], ...]:
         return tuple(
             (name, value if isinstance(value, Hashable) else id(value))
-            for name, value in vars(self).items()
+            for name, value in sorted(with_defaults(type(self), vars(self)).items())
         )
 
     def __eq__(self, other: object) -> bool:

@@ -1,16 +1,18 @@
-"""JAX's own functions, pickled by name.
+"""A layer's options in a pickle, which every later release must open.
 
-`jnp.tanh` and its kin are pickled by value, and come back as new objects that equal nothing. A
-layer that held one would then differ from its own copy.
+JAX's own functions go by name. `jnp.tanh` and its kin are otherwise pickled by value, and come back
+as new objects that equal nothing. A layer that held one would then differ from its own copy.
 """
 
+import dataclasses
 import importlib
+import inspect
 from typing import Any, NamedTuple
 
 _MODULES = ("jax.numpy", "jax.nn")
 
 
-class _Named(NamedTuple):
+class _Named(NamedTuple):  # Pickles name this class and its module.
     module: str
     name: str
 
@@ -31,3 +33,21 @@ def unpacked(option: Any) -> Any:
     if isinstance(option, _Named):
         return getattr(importlib.import_module(option.module), option.name)
     return tuple(map(unpacked, option)) if type(option) is tuple else option
+
+
+def with_defaults(kind: type, options: dict[str, Any]) -> dict[str, Any]:
+    """The options, and the default of each field of `kind` that they lack, as an older pickle may.
+
+    Where a subclass has an attribute of its own by such a field's name, that is left to show.
+    """
+    filled = dict(options)
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        if field.name in options:
+            continue
+        if inspect.getattr_static(kind, field.name, dataclasses.MISSING) is not field.default:
+            continue
+        if field.default is not dataclasses.MISSING:
+            filled[field.name] = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            filled[field.name] = field.default_factory()
+    return filled

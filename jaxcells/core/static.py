@@ -9,7 +9,7 @@ from jaxcells.core.types import PyTree
 
 
 class _FrozenDict(tuple[tuple[str, Any], ...]):
-    """The sorted items of a dict."""
+    """The sorted items of a dict. Pickles name this class and its module."""
 
     def __repr__(self) -> str:
         return repr(dict(self))

@@ -1,10 +1,10 @@
-"""Add what is new to the snapshot and the checkpoints. Nothing already recorded is changed."""
+"""Add what is new to the snapshot, the checkpoints and the pickles. Nothing recorded is changed."""
 
 import json
 
 import numpy as np
 
-from tests.compatibility import interface, saved
+from tests.compatibility import interface, pickled, saved
 
 
 def main():
@@ -25,6 +25,9 @@ def main():
     for source in saved.LAYERS:
         if not saved.path_of(source).exists():
             np.savez_compressed(saved.path_of(source), **saved.checkpoint(source))
+    for source in pickled.SOURCES:
+        if not pickled.path_of(source).exists():
+            pickled.path_of(source).write_bytes(pickled.pickle_of(source))
 
 
 if __name__ == "__main__":

@@ -51,8 +51,8 @@ NeuralODE(Dense(2, 2), method=Tsit5(), fixed_steps=8)
 
 
 def build(source):
-    """The layer that a line of Python makes."""
-    return eval(source, dict(vars(jc)))
+    """What a line of Python makes."""
+    return eval(source, vars(jc) | {"jax": jax, "jnp": jnp, "np": np})
 
 
 def path_of(source):
@@ -71,12 +71,17 @@ def run(layer, params, state, x):
     return (layer.derivative if isinstance(layer, jc.Field) else layer)(params, state, x)
 
 
-def checkpoint(source):
+def inputs_for(layer):
     """New arrays for a layer, with no param at a special value."""
-    layer, rng = build(source), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     params, _ = jc.setup(jax.random.key(0), layer)
     params = jax.tree.map(lambda leaf: leaf + np.float32(rng.normal(0, 0.1, leaf.shape)), params)
     first, x = jnp.float32(rng.normal(size=(2, 3, 2)))
     state = run(layer, params, None, first)
-    inputs = {"params": params, "state": state if isinstance(layer, jc.Field) else state[1], "x": x}
+    return {"params": params, "state": state if isinstance(layer, jc.Field) else state[1], "x": x}
+
+
+def checkpoint(source):
+    layer = build(source)
+    inputs = inputs_for(layer)
     return {"source": source} | named(inputs | {"result": run(layer, **inputs)})

@@ -1,0 +1,82 @@
+"""What users pickle: layers with their options, functions of fields, states and results."""
+
+import pickle
+from pathlib import Path
+
+import jax
+
+import jaxcells as jc
+from tests.compatibility import saved
+
+FOLDER = Path(__file__).with_name("pickles")
+
+# Add a line for each new class, and for each new kind of value that an option takes.
+LAYERS = """
+RNNCell(2, 3, activation=jax.nn.relu, use_bias=False, init_weight=jax.nn.initializers.ones)
+LSTMCell(2, 3, peephole=True, proj_size=2, init_bias=(None, jax.nn.initializers.ones, None, None))
+GRUCell(2, 3, reset_after=False, train_state=True)
+MGUCell(2, 3, use_bias=False)
+IndRNNCell(2, 3, activation=jnp.tanh)
+AntisymmetricRNNCell(2, 3, gated=True, step_size=0.5, gamma=0.1)
+CoRNNCell(2, 3, step_size=0.2, epsilon=0.5)
+LEMCell(2, 3, step_size=0.5)
+MinGRUCell(2, 3, positive=True)
+MinLSTMCell(2, 3, positive=True)
+LRUCell(2, 3, output_size=2, r_min=0.4, r_max=0.9)
+SLSTMCell(2, 4, num_heads=2)
+MLSTMCell(2, 4, num_heads=2)
+KroneckerCell(2, 4, factor_sizes=(2, 2), output_size=3)
+CfCCell(2, 3, backbone_units=3)
+CfCCell(2, 3, mode="no_gate", backbone_units=3, backbone_activation=jax.nn.silu)
+GRUDCell(2, 3, mean=np.array([0.5, -1.0]))
+Chain(Dense(2, 3, activation=jax.nn.gelu), LayerNorm(3, epsilon=0.1), jnp.tanh, Dropout(0.5))
+Recurrence(LSTMCell(2, 3), reverse=True, return_sequence=False, checkpoint=True)
+Recurrence(MinGRUCell(2, 3), parallel=True, time_major=True)
+Bidirectional(GRUCell(2, 3), RNNCell(2, 3), merge="sum")
+Relaxation(LSTMCell(2, 3), tau=LSTMState(h=np.array([0.5, 1.0, 2.0]), c=3.0), train_tau=True)
+Relaxation(Chain(GRUCell(2, 3), RNNCell(3, 2)), tau={"layer_0": 0.5, "layer_1": [1.0, 2.0]})
+CTRNN(2, 3, activation=jax.nn.softplus, tau=[0.5, 1.0, 2.0], train_tau=False)
+LTC(2, 3, train_state=True)
+ODECell(GRUODE(2, 3), method=Rosenbrock23(), fixed_steps=4, jac_sparsity=np.ones((3, 3), bool))
+ODECell(Relaxation(Chain(RNNCell(2, 2))), method=Rodas4(), rtol=1e-6, atol={"layer_0": 1e-7})
+ODERNNCell(GRUCell(2, 3), jnp.sin, method=Rodas5P(), fixed_steps=2, mass_matrix=2 * np.eye(3))
+NeuralODE(Dense(2, 2), ts=(0, 0.5, 1), method=Tsit5(), rtol=1e-6, adjoint=InterpolatingAdjoint())
+""".strip().splitlines()
+FUNCTIONS = """
+ode_function(CTRNN(2, 3, activation=jax.nn.relu))
+ode_function(Relaxation(LSTMCell(2, 3), tau=0.5), jnp.array([1.0, -2.0]))
+""".strip().splitlines()
+VALUES = """
+LSTMState(h=jnp.arange(2.0), c=jnp.ones(2))
+solve(lambda t, y, _: {"y": -y["y"]}, {"y": 1.0}, (0.0, 1.0), method=Tsit5(), fixed_steps=4)
+fixed_points(RNNCell(1, 1, use_bias=False), {"weight_ih": np.float32([[1]]), \
+"weight_hh": np.float32([[2]])}, np.float32([[1]]), np.float32([0]))
+tuple(Status(number) for number in range(5))
+SolveError("solve failed with MAX_STEPS")
+""".strip().splitlines()
+SOURCES = LAYERS + FUNCTIONS + VALUES
+
+
+def path_of(source):
+    return FOLDER / saved.path_of(source).with_suffix(".pkl").name
+
+
+def use(value, inputs):
+    """What a layer, a field or a field's function gives."""
+    if isinstance(value, jc.Layer | jc.Field):
+        return saved.run(value, **inputs)
+    return value(0.0, inputs["state"], inputs["params"])
+
+
+def pickle_of(source):
+    """The value with its source and, if it can be called, inputs and their result."""
+    value, inputs, result = saved.build(source), None, None
+    if source in LAYERS:
+        inputs = saved.inputs_for(value)
+    elif source in FUNCTIONS:
+        inputs = saved.inputs_for(value.field)
+        inputs["state"] = jax.tree.map(lambda leaf: leaf[0], inputs["state"])
+    if inputs is not None:
+        result = use(value, inputs)
+    entry = {"source": source, "value": value, "inputs": inputs, "result": result}
+    return pickle.dumps(entry, protocol=4)

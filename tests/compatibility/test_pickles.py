@@ -1,0 +1,120 @@
+"""What was pickled with a release opens whole, equals a new one, and gives the same results."""
+
+import dataclasses
+import inspect
+import pickle
+import pkgutil
+
+import jax
+import jax.numpy as jnp
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxcells as jc
+from tests.compatibility.pickled import FOLDER, SOURCES, path_of, use
+from tests.compatibility.saved import build
+
+
+def assert_same(got, expected):
+    """The same classes and structure, and the same numbers."""
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-5, 1e-5, strict=True), got, expected)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pkl")), ids=lambda path: path.stem)
+def test_a_pickle_loads_and_reproduces(path):
+    entry = pickle.loads(path.read_bytes())
+    loaded, fresh = entry["value"], build(entry["source"])
+    assert type(loaded) is type(fresh)
+    if isinstance(fresh, jc.Layer | jc.Field):
+        assert loaded == fresh and hash(loaded) == hash(fresh)
+        assert repr(loaded) == repr(fresh) and vars(loaded) == vars(fresh)
+    elif isinstance(fresh, Exception):
+        assert loaded.args == fresh.args
+    else:
+        assert_same(loaded, fresh)
+    if entry["inputs"] is not None:
+        assert_same(use(loaded, entry["inputs"]), entry["result"])
+
+
+def test_every_public_class_has_a_pickle():
+    missing = [source for source in SOURCES if not path_of(source).exists()]
+    assert not missing, "To add these, run: python -m tests.compatibility.record"
+    named = set()
+
+    class Spy(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(found := super().find_class(module, name))
+            return found
+
+    for path in FOLDER.glob("*.pkl"):
+        with path.open("rb") as file:
+            Spy(file).load()
+    public = (getattr(jc, name) for name in jc.__all__)
+    assert {c for c in public if isinstance(c, type) and not inspect.isabstract(c)} <= named
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [
+        ("flax.linen:LinenCell", "flax"),
+        ("flax.linen:LinenLayer", "flax"),
+        ("flax.nnx:NNXCell", "flax"),
+        ("flax.nnx:NNXLayer", "flax"),
+        ("diffrax:RosenbrockSolver", "diffrax"),
+        ("diffrax:RosenbrockInterpolation", "diffrax"),
+    ],
+)
+def test_classes_whose_contents_are_another_librarys_stay_where_pickles_look(name, extra):
+    pytest.importorskip(extra)
+    assert isinstance(pkgutil.resolve_name(f"jaxcells.interop.{name}"), type)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Later(jc.GRUCell):
+    """A cell as a later release might have it."""
+
+    _: dataclasses.KW_ONLY
+    gain: float = 2.0
+    squash: object = jnp.tanh  # Read from the class, a function would come back as a method.
+    axes: tuple = dataclasses.field(default_factory=tuple)
+
+
+class LaterWithInit(Later):
+    def __init__(self, size, **options):
+        super().__init__(size, size, **options)
+        self.size = size
+
+
+class LaterWithOnlyInit(Later):
+    def __init__(self, size, **options):
+        vars(self).update(input_size=size, hidden_size=size, **options)
+
+
+@pytest.mark.parametrize(
+    "fresh",
+    [Later(2, 2, use_bias=False), LaterWithInit(2, use_bias=False)],
+    ids=["dataclass", "own init"],
+)
+def test_a_field_added_later_gets_its_default(fresh, monkeypatch):
+    earlier = {k: v for k, v in vars(fresh).items() if k not in ("gain", "squash", "axes")}
+    monkeypatch.setattr(Later, "__getstate__", lambda self: earlier)
+    loaded = pickle.loads(pickle.dumps(fresh))
+    assert (loaded.gain, loaded.squash, loaded.axes, loaded.use_bias) == (2.0, jnp.tanh, (), False)
+    assert loaded == fresh and hash(loaded) == hash(fresh)
+
+
+def test_a_subclass_that_leaves_fields_unset_equals_its_pickle():
+    fresh = LaterWithOnlyInit(2, gain=3.0)
+    loaded = pickle.loads(pickle.dumps(fresh))
+    assert loaded == fresh != LaterWithOnlyInit(2) and hash(loaded) == hash(fresh)
+
+
+def test_a_field_added_later_does_not_hide_what_a_subclass_has_of_that_name():
+    class Earlier(Later):
+        def gain(self):
+            return "its own"
+
+    loaded = Earlier.__new__(Earlier)
+    loaded.__setstate__({"input_size": 2, "hidden_size": 2})
+    assert loaded.gain() == "its own"
