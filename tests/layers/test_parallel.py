@@ -10,6 +10,7 @@ import jaxcells as jc
 from jaxcells.layers.parallel.newton import newton
 from jaxcells.layers.parallel.trajectory import Trajectory
 from jaxcells.layers.steps import Steps, Sweep
+from jaxcells.testing.compare import require_close
 
 RNG = np.random.default_rng(0)
 XS = RNG.normal(size=(2, 8, 2)).astype(np.float32)
@@ -125,6 +126,29 @@ def test_derivatives_fall_back_too(monkeypatch):
         return jax.grad(loss)(params), jax.jvp(loss, (params,), (params,))
 
     close(*both_ways(jc.RNNCell(2, 5), compute))
+
+
+class InTF32(jc.RNNCell):
+    """It rounds `h` for its product as a GPU does, unless the highest precision is asked for."""
+
+    def step(self, params, state, x):
+        if jax.config.jax_default_matmul_precision != "highest":
+            state = jax.lax.reduce_precision(state, exponent_bits=8, mantissa_bits=10)
+        return super().step(params, state, x)
+
+
+def test_derivatives_converge_where_products_are_rounded_by_default(monkeypatch):
+    monkeypatch.setattr(Trajectory, "sequential_tangent", lambda _, vectors, b: jnp.nan * b)
+    xs = np.random.default_rng(1).normal(size=(200, 2)).astype(np.float32)
+
+    def compute(layer, params):
+        def loss(params):
+            return total(layer(params, None, xs)) / len(xs)
+
+        return jax.grad(loss)(params), jax.jvp(loss, (params,), (params,))
+
+    got, expected = both_ways(InTF32(2, 8), compute)
+    require_close(got, expected, 2.0**-10)
 
 
 @pytest.mark.parametrize(

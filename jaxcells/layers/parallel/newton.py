@@ -67,7 +67,10 @@ def states_before(sweep: Sweep, state: State, steps: Steps) -> State:
         ways = (functools.partial(solve, transposed=flag) for flag in (False, True))
         return jax.lax.custom_linear_solve(matvec, b, *ways)
 
-    vectors = jax.lax.custom_root(trajectory.residual, solution, lambda _, s: s, tangent_solve)
+    # The `matvec` of the derivatives is traced here. In TF32 its rounding would never let their
+    # iteration converge.
+    with jax.default_matmul_precision("highest"):
+        vectors = jax.lax.custom_root(trajectory.residual, solution, lambda _, s: s, tangent_solve)
     return trajectory.state(trajectory.previous(vectors))
 
 
