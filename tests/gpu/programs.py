@@ -12,6 +12,8 @@ from jaxcells.linalg.factor import INVERT_UP_TO
 from jaxcells.testing.trial import quick_jit
 
 SMALL, LARGE = 3, INVERT_UP_TO + 1
+# XLA multiplies small matrices without cuBLAS, and so never in TF32. These sizes are beyond that.
+WIDE, BATCH = 64, 32
 STIFF = jc.Rosenbrock23(), jc.Rodas4(), jc.Rodas5P()
 METHODS = *STIFF, jc.Tsit5()
 
@@ -30,6 +32,12 @@ SEQUENCES = {
     "parallel, linear": (jc.Recurrence(jc.MinGRUCell(2, 3), parallel=True), (3, 5, 2), PADDED),
     "parallel, Newton": (jc.Recurrence(GRU, parallel=True), (3, 5, 2), PADDED),
     "parallel, wide": (jc.Recurrence(jc.GRUCell(2, 40), parallel=True), (5, 2), {}),
+    "wide batch": (jc.Recurrence(jc.LSTMCell(WIDE, WIDE)), (BATCH, 3, WIDE), {}),
+    "parallel, wide batch": (
+        jc.Recurrence(jc.GRUCell(WIDE, WIDE), parallel=True),
+        (BATCH, 3, WIDE),
+        {},
+    ),
     "deep": (
         jc.Chain(jc.Recurrence(GRU), jc.LayerNorm(3), jc.Dense(3, 2), jc.Recurrence(LSTM)),
         (3, 5, 2),

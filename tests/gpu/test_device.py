@@ -9,7 +9,7 @@ import jaxcells as jc
 from jaxcells.continuous.solving import SolvingCell
 from jaxcells.testing.compare import require_close
 from tests.conformance.suite import CASES
-from tests.gpu.programs import LARGE, METHODS, SEQUENCES, Program, of_layer, of_solve
+from tests.gpu.programs import BATCH, LARGE, METHODS, SEQUENCES, WIDE, Program, of_layer, of_solve
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +29,8 @@ SOLVES = {
     "fixed steps": of_solve(jc.Rosenbrock23(), fixed_steps=8),
     "stiff batch": of_solve(jc.Rodas4(), batch=4, fastest=1e4, **TIGHT),
     "large, with a mass matrix": of_solve(jc.Rodas4(), LARGE, batch=2, mass=True, **TIGHT),
+    "wide batch": of_solve(jc.Tsit5(), WIDE, batch=BATCH, **TIGHT),
+    "wide, stiff batch": of_solve(jc.Rodas4(), WIDE, batch=BATCH, fastest=1e3, **TIGHT),
 }
 
 
@@ -64,7 +66,7 @@ def test_other_dtypes(gpu, dtype, tolerance):
 
 
 def test_a_wide_layer_has_full_float32_on_request(gpu):
-    program = of_layer(jc.Recurrence(jc.GRUCell(64, 64)), (16, 2, 64))
+    program = of_layer(jc.Recurrence(jc.GRUCell(WIDE, WIDE)), (BATCH, 2, WIDE))
     with jax.default_matmul_precision("highest"):
         check(program, gpu, np.float32, 2e-5)
 
