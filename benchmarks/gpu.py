@@ -1,6 +1,7 @@
-"""On a GPU: sequences beside cuDNN and Flax in float32, and solves beside Diffrax in float64."""
+"""On a GPU: sequences beside cuDNN and Flax, `parallel=True`, and solves beside Diffrax."""
 
 import argparse
+import importlib.util
 import os
 import sys
 
@@ -9,7 +10,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import timing
+from benchmarks import parallel, timing
 
 
 def compare_sequences(small, budget):
@@ -28,6 +29,12 @@ def compare_sequences(small, budget):
         cases = [("GRU", (2, 10, 3, 4))]
     rows = [row for case in cases for row in sequences.compare(*case, budget)]
     print(timing.table(sequences.HEADER, rows), flush=True)
+
+
+def compare_parallel(small, budget):
+    print("\n## One long sequence: `parallel=True` beside the scan\n", flush=True)
+    cells, lengths = (parallel.CELLS[:2], [100]) if small else (parallel.CELLS, parallel.LENGTHS)
+    print(parallel.table(cells, lengths, budget), flush=True)
 
 
 def compare_solves(small, budget):
@@ -49,7 +56,8 @@ def compare_solves(small, budget):
     print("\n" + timing.table(("program", "problem and error", "speed over Diffrax"), rows))
 
 
-PARTS = {"sequences": compare_sequences, "solves": compare_solves}
+PARTS = {"sequences": compare_sequences, "parallel": compare_parallel, "solves": compare_solves}
+PEERS = {"sequences": ("flax", "torch"), "parallel": (), "solves": ("diffrax", "scipy")}
 
 
 def main():
@@ -67,8 +75,14 @@ def main():
             f"expected a GPU, but JAX's device is '{device.device_kind}'. Install the extra cuda12 "
             "or cuda13, or pass --allow-cpu for a small trial on the CPU."
         )
+    peers = [peer for name in options.parts for peer in PEERS[name]]
+    if missing := [peer for peer in peers if importlib.util.find_spec(peer) is None]:
+        parser.error(
+            f"expected {' and '.join(missing)} to be installed. See docs/gpu.md, or choose other "
+            "--parts."
+        )
     print("No GPU: this is only a trial of the command." if small else f"GPU: {device.device_kind}")
-    print(timing.environment("flax", "torch", "diffrax"), flush=True)
+    print(timing.environment(*peers), flush=True)
     for name, part in PARTS.items():  # The solves turn x64 on, so they always come last.
         if name in options.parts:
             part(small, options.budget)

@@ -14,6 +14,7 @@ from jaxcells.layers.parallel.trajectory import Trajectory
 from jaxcells.layers.steps import Steps, Sweep
 
 CELLS = (jc.MinGRUCell(8, 32), jc.GRUCell(8, 8), jc.GRUCell(8, 64))
+LENGTHS = (1_000, 10_000, 100_000)
 
 
 def iterations(cell, params, state, xs):
@@ -32,21 +33,25 @@ def row(cell, steps, budget):
         flag: functools.partial(jax.jit(jc.Recurrence(cell, parallel=flag)), *args)
         for flag in (False, True)
     }
-    np.testing.assert_allclose(calls[True]()[0], calls[False]()[0], atol=1e-4)
+    with jax.default_matmul_precision("highest"):  # For the check alone: a GPU is timed in TF32.
+        np.testing.assert_allclose(calls[True]()[0], calls[False]()[0], atol=1e-4)
     scan, parallel = timing.medians(calls, budget=budget).values()
     times = timing.milliseconds(scan), timing.milliseconds(parallel)
     return f"`{cell!r}`", f"{steps:,}", iterations(cell, *args), *times, f"{parallel / scan:.2g}×"
 
 
+def table(cells, lengths, budget):
+    header = "cell", "T", "iterations", "scan, ms", "parallel, ms", "time over the scan's"
+    return timing.table(header, [row(cell, steps, budget) for cell in cells for steps in lengths])
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.parallel", description=__doc__)
-    parser.add_argument("--lengths", nargs="+", type=int, default=[1_000, 10_000, 100_000])
+    parser.add_argument("--lengths", nargs="+", type=int, default=LENGTHS)
     parser.add_argument("--budget", type=float, default=1.0, help="seconds of timing a row")
     options = parser.parse_args()
     print(timing.environment(), end="\n\n")
-    rows = [row(cell, steps, options.budget) for cell in CELLS for steps in options.lengths]
-    header = "cell", "T", "iterations", "scan, ms", "parallel, ms", "time over the scan's"
-    print(timing.table(header, rows))
+    print(table(CELLS, options.lengths, options.budget))
 
 
 if __name__ == "__main__":

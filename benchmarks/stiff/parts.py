@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.stiff import compare, diagram, programs, reference, report
+from benchmarks.stiff import compare, programs, reference, report
 from benchmarks.stiff.compare import TARGETS, TOLERANCES, Curve, Race
 from benchmarks.stiff.problems import Problem
 from benchmarks.stiff.report import Figure, Row
@@ -142,6 +142,8 @@ class Study:
         race = compare.race(curves, self.budget, whole=draw)
         self._show(part, report.details(race))
         if draw and any(race.winners.values()):
+            from benchmarks.stiff import diagram  # Only a diagram needs Matplotlib.
+
             diagram.draw(race, f"{self.problem.name}: {part}", self.figures)
         return race
 

@@ -10,7 +10,6 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import optimistix
-import tinydiffeq
 from scipy.integrate import odeint
 
 import jaxcells as jc
@@ -109,6 +108,8 @@ def _diffrax(problem: Problem, y0: Any, args: Any, **options: Any) -> Result:
 def _tinydiffeq(
     problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any, pi: tuple[Any, Any], dt0: Any
 ) -> Result:
+    import tinydiffeq  # Here, so that a comparison without it does not need it.
+
     # The default smallest step grows with the end time, and is too long for ROBER.
     controller = tinydiffeq.PIController(rtol, problem.scale * rtol, *pi, dt_min=1e-20)
     solution = tinydiffeq.solve_ode(
