@@ -88,4 +88,4 @@ def step_projected(
 
 
 def _h(state: State) -> Array:
-    return getattr(state, "h", state)
+    return state.h if hasattr(state, "h") else state

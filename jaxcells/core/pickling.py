@@ -48,6 +48,6 @@ def with_defaults(kind: type, options: dict[str, Any]) -> dict[str, Any]:
             continue
         if field.default is not dataclasses.MISSING:
             filled[field.name] = field.default
-        elif field.default_factory is not dataclasses.MISSING:
+        elif callable(field.default_factory):
             filled[field.name] = field.default_factory()
     return filled
