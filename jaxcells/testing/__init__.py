@@ -1,5 +1,6 @@
-"""Checks for any cell, your own included. They need no test runner and no reference."""
+"""Checks for any cell or solve, your own included. They need no test runner and no reference."""
 
 from jaxcells.testing.check import check_cell
+from jaxcells.testing.solve import check_solve
 
-__all__ = ["check_cell"]
+__all__ = ["check_cell", "check_solve"]

@@ -16,7 +16,7 @@ class Mismatch(Exception):
 
 
 class CheckFailed(AssertionError):
-    """A cell failed a named check."""
+    """A cell or a solve failed a check."""
 
 
 @contextlib.contextmanager
