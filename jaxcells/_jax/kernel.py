@@ -17,6 +17,8 @@ from jax.extend.core import jaxprs_in_params
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from jaxcells._jax.jaxprs import opened
+
 _PLAIN = frozenset(
     """abs add add_any and argmax atan2 broadcast_in_dim cbrt ceil clamp closed_call complex
     concatenate cond conj convert_element_type copy cos custom_jvp_call custom_linear_solve
@@ -25,7 +27,7 @@ _PLAIN = frozenset(
     mul ne neg not or pad platform_index pow real reduce_and reduce_max reduce_min reduce_or
     reduce_sum rem remat2 reshape rev round rsqrt scan select_n shift_right_logical sign sin slice
     split sqrt square squeeze stack stop_gradient sub tan tanh transpose unstack
-    while""".split()  # noqa: SIM905
+    while bitcast_convert_type shift_left jaxcells_times""".split()  # noqa: SIM905
 )
 # XLA calls a library for a sum of this many terms, and for a product of matrices with such a side.
 _LIBRARY_TERMS = 4096
@@ -48,7 +50,7 @@ def lower(context: Any, function: Callable[..., Any], jaxpr: Any, *args: Any) ->
 
     def call(*args: Any) -> Any:
         given = {i: arg for i, arg in enumerate(args) if arg.size}
-        return kernel(jax.lax.optimization_barrier(given))[: len(jaxpr.outvars)]
+        return kernel(jax.lax.optimization_barrier(given))[: len(context.avals_out)]
 
     results = mlir.lower_fun(call, multiple_results=True)(context, *args)
     marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
@@ -69,7 +71,10 @@ def on_one_cpu(context: Any) -> bool:
 
 def fits(jaxpr: Any) -> bool:
     """Whether a kernel can hold all that `jaxpr` does."""
-    return all(isinstance(v.aval.dtype, np.dtype) for v in jaxpr.invars) and _is_plain(jaxpr)
+    types = [var.aval for var in opened(jaxpr).invars]
+    symbolic = any(jax.export.is_symbolic_dim(size) for aval in types for size in aval.shape)
+    plain = all(isinstance(aval.dtype, np.dtype) for aval in types)
+    return plain and not symbolic and _is_plain(opened(jaxpr))
 
 
 def can_mark() -> bool:

@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxcells._jax import kernel
 from jaxcells._jax.arguments import replaced
+from jaxcells._jax.jaxprs import primitives
 from jaxcells._jax.values import PyTree
 
 Arrays: TypeAlias = Sequence[Array]
@@ -46,7 +47,7 @@ class Operation(ABC):
     def __call__(self, *args: Array) -> PyTree:
         with jax.default_matmul_precision("highest"):
             jaxpr, shapes = jax.make_jaxpr(lambda *args: self.run(*args), return_shape=True)(*args)
-        results = _primitive.bind(*args, operation=self, jaxpr=jaxpr)
+        results = _primitive.bind(*args, traced=_Traced(self, jaxpr))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def __repr__(self) -> str:
@@ -97,33 +98,55 @@ class Linear(Operation):
 
 _primitive = Primitive("jaxcells_operation")
 _primitive.multiple_results = True
-# Newer JAX expands some primitives before it lowers them. Those in our jaxpr are expanded with it.
-_primitive.is_high = lambda *args, **params: False  # type: ignore[method-assign]
 
 
-def _evaluate(*args: Array, operation: Operation, jaxpr: Any) -> Arrays:
-    return jaxpr_as_fun(jaxpr)(*args)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Traced:
+    """An operation and its trace. Shown a jaxpr, JAX would expect a rule to expand it early."""
+
+    operation: Any
+    jaxpr: Any
+
+    def __repr__(self) -> str:
+        return repr(self.operation)
 
 
-def _lower(context: Any, *args: Any, operation: Operation, jaxpr: Any) -> Any:
-    if kernel.on_one_cpu(context) and (function := operation.on_one_cpu(*context.avals_in)):
+def _check_forward_mode(jaxpr: Any) -> None:
+    """Reverse mode also traces a `jvp`, but transposes it before it is run or mapped."""
+    if "custom_lin" in primitives(jaxpr):
+        raise TypeError(
+            "jaxcells: got a custom_vjp function under forward mode (jvp, jacfwd or hessian); "
+            "expected reverse mode (grad, vjp or jacrev), the only one that it has. For both, "
+            "give the function a custom_jvp instead."
+        )
+
+
+def _evaluate(*args: Array, traced: _Traced) -> Arrays:
+    _check_forward_mode(traced.jaxpr)
+    return jaxpr_as_fun(traced.jaxpr)(*args)
+
+
+def _lower(context: Any, *args: Any, traced: _Traced) -> Any:
+    _check_forward_mode(traced.jaxpr)
+    if kernel.on_one_cpu(context) and (function := traced.operation.on_one_cpu(*context.avals_in)):
         return mlir.lower_fun(function, multiple_results=True)(context, *args)
-    return kernel.lower(context, jaxpr_as_fun(jaxpr), jaxpr.jaxpr, *args)
+    return kernel.lower(context, jaxpr_as_fun(traced.jaxpr), traced.jaxpr, *args)
 
 
-def _types(*args: Any, operation: Operation, jaxpr: Any) -> tuple[Any, Any]:
-    return jaxpr.out_avals, jaxpr.effects
+def _types(*args: Any, traced: _Traced) -> tuple[Any, Any]:
+    return traced.jaxpr.out_avals, traced.jaxpr.effects
 
 
-def _jvp(primals: Arrays, tangents: Any, *, operation: Operation, jaxpr: Any) -> tuple[Any, Any]:
+def _jvp(primals: Arrays, tangents: Any, *, traced: _Traced) -> tuple[Any, Any]:
     given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
-    results, perturbed = operation.jvp(primals, given)
+    results, perturbed = traced.operation.jvp(primals, given)
     results = jax.tree.leaves(results)
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results[len(perturbed) :]]
     return results, [*perturbed, *zeros]
 
 
-def _transpose(cotangents: Any, *args: Any, operation: Linear, jaxpr: Any) -> Tangents:
+def _transpose(cotangents: Any, *args: Any, traced: _Traced) -> Tangents:
+    operation: Linear = traced.operation
     fixed, linear = args[: operation.fixed], args[operation.fixed :]
     transposed = Linear(operation.backward, operation.forward, operation.fixed)
     results = transposed(*fixed, *map(ad.instantiate_zeros, cotangents))
@@ -133,9 +156,14 @@ def _transpose(cotangents: Any, *args: Any, operation: Linear, jaxpr: Any) -> Ta
     return [None] * len(fixed) + wanted
 
 
-def _batch(args: Arrays, dims: Any, *, operation: Operation, jaxpr: Any) -> tuple[Arrays, Any]:
+def _batch(axis: Any, args: Arrays, dims: Any, *, traced: _Traced) -> tuple[Arrays, Any]:
+    if all(dim is None for dim in dims):
+        return _primitive.bind(*args, traced=traced), [None] * len(traced.jaxpr.out_avals)
+    _check_forward_mode(traced.jaxpr)
     args = [a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(args, dims, strict=True)]
-    results = jax.tree.leaves(operation.vmap(args, tuple(None if d is None else 0 for d in dims)))
+    results = jax.tree.leaves(
+        traced.operation.vmap(args, tuple(None if d is None else 0 for d in dims))
+    )
     return results, [0] * len(results)
 
 
@@ -144,4 +172,4 @@ _primitive.def_effectful_abstract_eval(_types)
 mlir.register_lowering(_primitive, _lower)
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _batch
+batching.fancy_primitive_batchers[_primitive] = _batch

@@ -5,15 +5,17 @@ a function that is rebuilt on every call, such as a lambda, is still compiled on
 function whose globals have changed is never mistaken for its former self.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxcells._jax.meshes import evaluate_here
+from jaxcells._jax.fingerprint import fingerprint
+from jaxcells._jax.jaxprs import Interpreter, Rule, opened, primitives
+from jaxcells._jax.meshes import on_this_mesh
+from jaxcells._jax.traits import Traits
 from jaxcells._jax.values import PyTree, explicit_mesh
 
 
@@ -25,21 +27,42 @@ class Program:
     ) -> None:
         """Trace `function`, adding its arguments and closed-over arrays to `pool`, once each."""
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(args, t, y)
-        self.jaxpr = closed.jaxpr
         self.structure: Any = jax.tree.structure(shapes)
-        self.captured = len(closed.consts)
         self.explicit = explicit_mesh((closed.consts, args)) is not None
         self.uses = tuple(_position(pool, value) for value in (*closed.consts, *args))
-        if hasattr(self.jaxpr, "with_consts"):  # Newer jaxprs would keep tracers alive.
-            self.jaxpr, self.captured = self.jaxpr.with_consts(()), 0
-        self._key = _fingerprint(self.jaxpr), self.structure, self.uses, self.explicit
+        self._jaxpr = opened(closed)
+        if hasattr(self._jaxpr, "with_consts"):  # Newer jaxprs would keep tracers alive.
+            self._jaxpr = self._jaxpr.with_consts(())
+        self._key = fingerprint(self._jaxpr), self.structure, self.uses, self.explicit
         self._hash = hash(self._key)
 
-    def __call__(self, constants: Sequence[Array], t: Array, y: Array) -> PyTree:
-        values = [constants[index] for index in self.uses]
-        captured, args = values[: self.captured], values[self.captured :]
-        evaluate: Any = evaluate_here if self.explicit else jax.core.eval_jaxpr
-        return self.structure.unflatten(evaluate(self.jaxpr, captured, *args, t, y))
+    @functools.cached_property
+    def traits(self) -> Traits:
+        """What the function does with `t` and `y`."""
+        return Traits.of(self._jaxpr)
+
+    @functools.cached_property
+    def primitives(self) -> frozenset[str]:
+        """The names of the primitives that it uses."""
+        return primitives(self._jaxpr)
+
+    def __call__(
+        self,
+        constants: Sequence[Array],
+        t: Array,
+        y: Array,
+        rules: Mapping[str, Rule] | None = None,
+    ) -> PyTree:
+        """Evaluate the function, with `rules` in place of the primitives of those names."""
+        values = [*(constants[index] for index in self.uses), t, y]
+        rules = {name: rule for name, rule in (rules or {}).items() if name in self.primitives}
+        return self.structure.unflatten(self._evaluate(frozenset(rules.items()), *values))
+
+    # A solve evaluates the function in many places. This way JAX traces and differentiates it once.
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def _evaluate(self, rules: frozenset[tuple[str, Rule]], *values: Array) -> list[Array]:
+        interpreter = (on_this_mesh if self.explicit else Interpreter)(dict(rules))
+        return interpreter.evaluate(self._jaxpr, *values)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
@@ -54,36 +77,3 @@ def _position(pool: list[Any], value: Any) -> int:
             return index
     pool.append(value)
     return len(pool) - 1
-
-
-def _fingerprint(jaxpr: Jaxpr) -> Hashable:
-    """Equal for two jaxprs only if they compute the same thing. In doubt, unequal."""
-    names: dict[Any, int] = {}
-
-    def atom(var: Any) -> Hashable:
-        if isinstance(var, Literal):
-            return var.aval, np.asarray(var.val).tobytes()
-        return var.aval, names.setdefault(var, len(names))
-
-    inputs = tuple(map(atom, (*jaxpr.constvars, *jaxpr.invars)))
-    equations = tuple(
-        (
-            eqn.primitive,
-            tuple(map(atom, (*eqn.invars, *eqn.outvars))),
-            tuple((name, _parameter(value)) for name, value in sorted(eqn.params.items())),
-        )
-        for eqn in jaxpr.eqns
-    )
-    return inputs, equations, tuple(map(atom, jaxpr.outvars))
-
-
-def _parameter(value: Any) -> Hashable:
-    if isinstance(value, Jaxpr | ClosedJaxpr) and not getattr(value, "consts", ()):
-        return _fingerprint(getattr(value, "jaxpr", value))  # type: ignore[arg-type]
-    if isinstance(value, tuple | list):
-        return tuple(map(_parameter, value))
-    try:
-        hash(value)
-    except TypeError:
-        return object()
-    return value

@@ -24,7 +24,7 @@ def in_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
         lambda *leaves: function(*jax.tree.unflatten(structure, leaves)), return_shape=True
     )(*leaves)
     flat: Any = jaxpr_as_fun(traced)
-    if kernel.fits(traced.jaxpr) and all(map(is_inexact, jax.tree.leaves(shapes))):
+    if kernel.fits(traced) and all(map(is_inexact, jax.tree.leaves(shapes))):
         flat = _Small(flat)
     return jax.tree.unflatten(jax.tree.structure(shapes), flat(*leaves))
 

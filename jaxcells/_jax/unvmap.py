@@ -1,7 +1,13 @@
 """Reductions across the members of every enclosing `vmap`."""
 
-from jax import Array
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
+
+from jaxcells._jax.values import PyTree
 
 
 @custom_vmap
@@ -17,3 +23,12 @@ def unvmap_max(value: Array) -> Array:
 @unvmap_max.def_vmap
 def _max_rule(size: int, batched: list[bool], value: Array) -> tuple[Array, bool]:
     return unvmap_max(value.max(0, initial=value.dtype.type(0)) if batched[0] else value), False
+
+
+def where_needed(needed: Array, compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
+    """`compute()` if `needed`, else `otherwise`. A batch skips it unless a member needs it."""
+
+    def chosen() -> PyTree:
+        return jax.tree.map(lambda new, old: jnp.where(needed, new, old), compute(), otherwise)
+
+    return lax.cond(unvmap_max(needed), chosen, lambda: otherwise)

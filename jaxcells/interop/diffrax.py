@@ -174,7 +174,7 @@ def _step(
     # Rounding must not carry a stage past the end, where the field may jump.
     system = equation.bind(constants).within(jnp.minimum(start, end), jnp.maximum(start, end))
     with jax.default_matmul_precision("highest"):
-        return method.step(system, start, end - start, y, None)
+        return method.step(system, start, end - start, y, None)._replace(solve=None)
 
 
 _take = jax.custom_jvp(_step, nondiff_argnums=(0, 1))

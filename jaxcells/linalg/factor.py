@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
+from jaxcells.core.placement import vary, varying_axes
+
 Solver: TypeAlias = Callable[[Array], Array]
 
 # Up to this size the time goes into launching operations, not into arithmetic, so one inverse and
@@ -15,11 +17,22 @@ Solver: TypeAlias = Callable[[Array], Array]
 INVERT_UP_TO = 24
 
 
-def factor(matrix: Array) -> Solver:
-    """Return `b ↦ matrix⁻¹ b`. Derivatives of any order reuse the one factorisation."""
-    frozen = lax.stop_gradient(matrix)
+def factor(matrix: Array, zeros: Array | None = None) -> Solver:
+    """Return `b ↦ matrix⁻¹ b`. Derivatives of any order reuse the one factorisation.
+
+    Of the unknowns marked in `zeros`, those that depend only on each other come out as exactly 0
+    if their entries of `b` are. Pivoting would otherwise leave rounding errors in them, and in an
+    ODE those can grow: a species that is extinct would come back.
+    """
+    frozen, weights = lax.stop_gradient(matrix), jnp.ones_like(matrix, shape=len(matrix))
+    if zeros is not None:
+        # With this weight their rows are the pivots of their own columns, and they have no others.
+        weight = 2.0 ** (jnp.finfo(matrix.dtype).maxexp // 4)
+        weights = jnp.where(_closed(frozen, zeros), weight, weights)
+    frozen = frozen * weights[:, None]
     if len(matrix) <= INVERT_UP_TO:
         inverse = lax.platform_dependent(frozen, cpu=gauss_jordan, default=jnp.linalg.inv)
+        inverse = inverse * weights[None]
 
         def solve(b: Array, transposed: bool) -> Array:
             return b @ inverse if transposed else inverse @ b
@@ -27,11 +40,22 @@ def factor(matrix: Array) -> Solver:
         lu = lu_factor(frozen)
 
         def solve(b: Array, transposed: bool) -> Array:
-            return lu_solve(lu, b, trans=int(transposed))
+            return weights * lu_solve(lu, b, trans=1) if transposed else lu_solve(lu, weights * b)
 
     return lambda b: lax.custom_linear_solve(
         lambda x: matrix @ x, b, lambda _, r: solve(r, False), lambda _, r: solve(r, True)
     )
+
+
+def _closed(matrix: Array, marked: Array) -> Array:
+    """The largest part of the marked rows that has no entry outside its own columns."""
+
+    def shrink(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        open_rows = carry[0] & ((matrix != 0) & ~carry[0][None]).any(1)
+        return carry[0] & ~open_rows, open_rows.any()
+
+    marked = vary(marked, varying_axes(matrix))
+    return lax.while_loop(lambda carry: carry[1], shrink, (marked, marked.any()))[0]
 
 
 def gauss_jordan(matrix: Array) -> Array:

@@ -20,9 +20,10 @@ class DenseJacobian(NamedTuple):
         """The Jacobian as one matrix."""
         return self.entries
 
-    def solver(self, scale: Array) -> Solver:
-        """Return `b ↦ (I − scale·J)⁻¹ b`."""
-        return factor(jnp.eye(len(self.entries), dtype=self.entries.dtype) - scale * self.entries)
+    def solver(self, scale: Array, zeros: Array | None = None) -> Solver:
+        """Return `b ↦ (I − scale·J)⁻¹ b`. For `zeros`, see `factor`."""
+        eye = jnp.eye(len(self.entries), dtype=self.entries.dtype)
+        return factor(eye - scale * self.entries, zeros)
 
 
 class UnitJacobian(NamedTuple):
@@ -92,20 +93,21 @@ class UnitJacobian(NamedTuple):
 
         return jnp.concatenate(list(map(band, self.mixing, self.direct)))
 
-    def solver(self, scale: Array) -> Solver:
+    def solver(self, scale: Array, zeros: Array | None = None) -> Solver:
         """Return `b ↦ (I − scale·J)⁻¹ b`.
 
         The second of two parts, such as an LSTM's `c`, has diagonal blocks. Eliminating it leaves
         an H×H matrix, which takes an eighth of the work to factor.
         """
         if len(self.mixing) != 2:
-            return DenseJacobian(self.matrix()).solver(scale)
+            return DenseJacobian(self.matrix()).solver(scale, zeros)
         (hh, hc), (ch, cc) = self.direct
         gain = 1 / (1 - scale * cc)
         feedback = scale * hc * gain
         into_c = scale * (self.mixing[1] + _diag(ch))
         solve_h = factor(
-            _diag(1 - scale * hh) - scale * self.mixing[0] - feedback[:, None] * into_c
+            _diag(1 - scale * hh) - scale * self.mixing[0] - feedback[:, None] * into_c,
+            None if zeros is None else zeros[: len(hh)],
         )
 
         def solve(b: Array) -> Array:

@@ -9,7 +9,7 @@ class InterpolatingAdjoint:
 
         λ′ = −(∂f/∂y)ᵀ λ        μ′ = −(∂f/∂θ)ᵀ λ
 
-    The backward solve has its own step control, with the same method, tolerances and `max_steps`.
+    The backward solve has the same method and tolerances, and no step longer than the forward one.
     If it fails, the gradient is NaN. It keeps up to five copies of the state for each allowed step.
     It offers reverse mode only, and takes neither `mass_matrix` nor `fixed_steps`.
     """

@@ -1,6 +1,7 @@
 """From the user's `f(t, y, args)` on pytrees to an equation on real vectors."""
 
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax import slopes
 from jaxcells._jax.program import Program
 from jaxcells.core.checks import check_shape
 from jaxcells.core.placement import is_complex, vary, varying_axes
@@ -18,7 +20,8 @@ from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.jacobian import matrix_of
 from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.structured import DenseJacobian
-from jaxcells.ode.system import System
+from jaxcells.ode.stepping.shift import ONSET, ONSET_IF_DRIVEN
+from jaxcells.ode.system import System, and_dfdt
 
 
 class StructuredFunction(ABC):
@@ -40,31 +43,56 @@ class Equation:
     rhs: Program
     jacobian: Program | None
     sparsity: Sparsity | None
+    users_jacobian: bool = False
+    forward_mode: bool = False  # whether forward mode must pass through a `custom_vjp`
 
     def bind(self, constants: Sequence[Array]) -> System:
         """The system for these values of the constants."""
-
-        def rhs(t: Array, y: Array) -> Array:
-            return self.rhs(constants, t, y)
+        singular = bool(self.rhs.primitives & slopes.SINGULAR)
+        forward = slopes.FORWARD if self.forward_mode else {}
+        rhs, tame = (
+            functools.partial(self.rhs, constants, rules=(rules if singular else {}) | forward)
+            for rules in (slopes.EXACT, slopes.FINITE)
+        )
 
         def jacobian(t: Array, y: Array) -> Any:
-            given = self.jacobian and self.jacobian(constants, t, y)
+            given = self.jacobian and self.jacobian(constants, t, y, slopes.FINITE | forward)
             found = given or DenseJacobian(
-                matrix_of(lambda y: rhs(t, y), y, sparsity=self.sparsity)
+                matrix_of(lambda y: tame(t, y), y, sparsity=self.sparsity)
             )
             # An infinite slope would make every stage 0: a step that stands still with no error.
-            return jax.tree.map(lambda part: jnp.where(jnp.isinf(part), jnp.nan, part), found)
+            return jax.tree.map(lambda part: jnp.where(jnp.isinf(part), 0, part), found)
 
-        return System(rhs, jacobian)
+        return System(rhs, jacobian, functools.partial(and_dfdt, tame))
+
+    @property
+    def jacobian_in_doubt(self) -> bool:
+        """Whether the Jacobian may be far from how f really changes over a step."""
+        traits = self.rhs.traits
+        return self.users_jacobian or "y" in traits.own_rule | traits.singularity
+
+    @property
+    def may_shift(self) -> bool:
+        """Whether derivatives are the same wherever steps end; see `stepping.shift`.
+
+        They are not if f jumps at a time, nor if a surrogate gradient stands for a jump. And
+        steps cannot move if f has no derivative in time.
+        """
+        traits = self.rhs.traits
+        return "t" not in traits.jump | traits.one_way and not (traits.jump and traits.own_rule)
+
+    @property
+    def shift_onset(self) -> float:
+        """How many times shorter than the longest a step must be for its end to move."""
+        return ONSET_IF_DRIVEN if "t" in self.rhs.traits.result else ONSET
 
     def for_probe(self, perturbed: Sequence[int]) -> "Equation":
         """The equation to use while the constants at `perturbed` go in an arbitrary direction.
 
         A given Jacobian with constants of its own would then stop being the Jacobian of `rhs`.
         """
-        if self.jacobian and set(perturbed) & set(self.jacobian.uses) - set(self.rhs.uses):
-            return dataclasses.replace(self, jacobian=None)
-        return self
+        own = self.jacobian and set(perturbed) & set(self.jacobian.uses) - set(self.rhs.uses)
+        return dataclasses.replace(self, jacobian=None if own else self.jacobian, forward_mode=True)
 
 
 def trace_equation(
@@ -110,10 +138,17 @@ def trace_equation(
         Program(rhs, arrays, t, y, pool),
         Program(jacobian, arrays, t, y, pool) if given else None,
         sparsity,
+        users_jacobian=jac is not None,
     )
     if varying_axes(pool) - axes:  # A closed-over value varies inside shard_map, so y will too.
         return trace_equation(
             f, jac, sparsity, args, layout, dtype, axes | varying_axes(pool), implicit
+        )
+    if implicit and equation.rhs.traits.custom_vjp - ({"y"} if given else set()):
+        raise TypeError(
+            "solve: got a custom_vjp function of t or y in f; expected f to have forward mode, by "
+            "which a Rosenbrock method gets its Jacobian. Give the function a custom_jvp instead, "
+            "or use method=Tsit5() with reverse mode."
         )
     return equation, tuple(pool)
 

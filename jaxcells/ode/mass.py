@@ -33,12 +33,14 @@ class Mass(NamedTuple):
         rest = rest - jax.lax.stop_gradient(jnp.where(noise, rest, 0))
         return cls(matrix, rows * rest / rows.T)
 
-    def solver(self, jacobian: Array, scale: Array) -> Callable[[Array, Array], Array]:
+    def solver(
+        self, jacobian: Array, scale: Array, zeros: Array | None
+    ) -> Callable[[Array, Array], Array]:
         """Return `(a, b) ↦ (M − scale·J)⁻¹ (scale·a + M b)`.
 
         The algebraic equations are divided by `scale`, which keeps the matrix regular at 0.
         """
         eye = jnp.eye(len(self.matrix), dtype=self.matrix.dtype)
         weights = scale * (eye - self.algebraic) + self.algebraic
-        solve = factor(self.matrix - weights @ jacobian)
+        solve = factor(self.matrix - weights @ jacobian, zeros)
         return lambda a, b: solve(weights @ a + self.matrix @ b)

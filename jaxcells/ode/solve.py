@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,15 @@ from jaxcells.ode.autodiff.adjoint import with_adjoint
 from jaxcells.ode.autodiff.integrate import integrate
 from jaxcells.ode.equation import real_matrix, trace_equation
 from jaxcells.ode.mass import Mass
+from jaxcells.ode.memory import check_fits
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.methods.rodas5p import Rodas5P
-from jaxcells.ode.problem import Problem, Stepper
+from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Reason, Report, Solution, Stats, failure
 from jaxcells.ode.stepping.adaptive import Adaptive
 from jaxcells.ode.stepping.fixed import Fixed
-from jaxcells.ode.times import Times, elapsed_times
+from jaxcells.ode.stepping.stepper import Stepper
+from jaxcells.ode.times import Times, elapsed_times, may_be_coarse, too_coarse
 
 
 def solve(
@@ -70,7 +72,7 @@ def solve(
         max_steps: The most steps to accept.
         stops: Times where `f` jumps. Steps end there, and see `f` from their own side only.
         mass_matrix: A constant M, possibly singular (index 1). Default: the identity.
-        jac: `jac(t, y, args)` gives ∂f/∂y as a matrix. It must be exact. Default: forward mode.
+        jac: `jac(t, y, args)` gives ∂f/∂y as a matrix. It should be exact. Default: forward mode.
         jac_sparsity: A concrete boolean matrix, true wherever ∂f/∂y may be non-zero.
         adjoint: `InterpolatingAdjoint()` for the continuous adjoint, in reverse mode only.
         throw: Whether to raise on a failure. That is only possible outside `jit` and `vmap`.
@@ -91,8 +93,12 @@ def solve(
     options.check_tolerances(rtol, atol, dtype, adaptive=fixed_steps is None)
     times = elapsed_times(ts, None if stops is None else options.as_times("stops", stops), dtype)
     if throw and concrete_or_none(times.good_times) == np.False_:
-        report = Report(*jnp.array([Reason.BAD_TIMES.value, 0, 0, 0, 0]))
+        report = Report(*jnp.array([Reason.BAD_TIMES.value, 0, 0, 0, 0, 0]))
         raise failure(report, concrete_or_none(times.origin), method, dtype)
+    if method.implicit:
+        matrix = jax.ShapeDtypeStruct((layout.size,) * 2, dtype)
+        advice = "Make y0 smaller or, if the problem is not stiff, use method=Tsit5()."
+        check_fits(matrix, f"the Jacobian of {layout.size} states", advice)
     mass = None if mass_matrix is None else real_matrix("mass_matrix", mass_matrix, layout)
     if jac_sparsity is not None:
         jac_sparsity = Sparsity.of("solve", "jac_sparsity", jac_sparsity, (layout.size,) * 2)
@@ -107,26 +113,33 @@ def solve(
             if fixed_steps is None
             else Fixed(equation, method, fixed_steps)
         )
-        solution, report, t = _solve(
-            stepper, adjoint, dtype, jnp.asarray(ts, dtype), constants, *arrays
+        plan = _Plan(
+            stepper, adjoint, dtype, "t" in equation.rhs.traits.result and may_be_coarse(times)
         )
+        with jax.disable_jit(False):  # f has been traced, and the solver's own NaNs are no errors.
+            solution, report, t = _solve(plan, jnp.asarray(ts, dtype), constants, *arrays)
 
     if throw and concrete_or_none(report.reason):
         raise failure(jax.tree.map(concrete_or_none, report), concrete_or_none(t), method, dtype)
     return solution
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _solve(
-    stepper: Stepper, adjoint: InterpolatingAdjoint | None, dtype: DType, *arrays: PyTree
-) -> tuple[Solution, Report, Array]:
-    return with_auto_axes(functools.partial(_solution, stepper, adjoint, dtype), *arrays)
+class _Plan(NamedTuple):
+    """All that a compiled solve depends on, other than arrays."""
+
+    stepper: Stepper
+    adjoint: InterpolatingAdjoint | None
+    dtype: DType
+    checks_time: bool  # whether t may be too coarse for f
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _solve(plan: _Plan, *arrays: PyTree) -> tuple[Solution, Report, Array]:
+    return with_auto_axes(functools.partial(_solution, plan), *arrays)
 
 
 def _solution(
-    stepper: Stepper,
-    adjoint: InterpolatingAdjoint | None,
-    dtype: DType,
+    plan: _Plan,
     ts: Array,
     constants: tuple[Array, ...],
     y0: PyTree,
@@ -136,7 +149,7 @@ def _solution(
     atol: PyTree,
     dt0: Array | None,
 ) -> tuple[Solution, Report, Array]:
-    layout = Layout.of(y0)
+    layout, (stepper, adjoint, dtype, _) = Layout.of(y0), plan
     rtol, atol, dt0 = jax.lax.stop_gradient((rtol, atol, dt0))
     problem = Problem(
         y0=layout.ravel(y0, dtype),
@@ -148,15 +161,17 @@ def _solution(
         **times._asdict(),
     )
     problem = vary(problem, varying_axes((problem, constants)))._replace(constants=constants)
-    if adjoint is None:
-        values, report = integrate(stepper, problem)
-        ys, reached = stepper.outputs(problem, values, report)
-    else:
-        ys, reached, report = with_adjoint(stepper, problem)
+    if plan.checks_time:
+        frozen = jax.lax.stop_gradient(problem)
+        coarse = too_coarse(frozen, stepper.equation.bind(frozen.constants).rhs)
+        problem = problem._replace(good_times=problem.good_times & ~coarse)
+    ys, reached, report = (integrate if adjoint is None else with_adjoint)(stepper, problem)
+    if plan.checks_time:
+        report = report._replace(reason=jnp.where(coarse, Reason.COARSE_TIMES.value, report.reason))
 
     ys = jnp.concatenate([problem.y0[None], ys])[: len(ts)]
     reached = jnp.concatenate([times.good_times[None], reached])[: len(ts)]
     ys = select(reached, jnp.where(report.ok, ys, jax.lax.stop_gradient(ys)), jnp.nan)
     ys = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), layout.unravel(ys), y0)
-    solution = Solution(ts, ys, report.reason % 10, Stats(report.accepted, report.rejected))
+    solution = Solution(ts, ys, report.status, Stats(report.accepted, report.rejected))
     return solution, report, problem.time(report.elapsed)

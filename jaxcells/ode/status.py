@@ -19,7 +19,8 @@ class Status(enum.IntEnum):
         STEP_TOO_SMALL: No step size meets the tolerance: the solution blows up, `f` jumps, or,
             if no step was accepted, `y0` violates the algebraic equations.
         NOT_FINITE: `y0`, `f` or its Jacobian is NaN or infinite, however small the step.
-        BAD_TIMES: `ts` or `stops` is not finite, or `ts` changes direction.
+        BAD_TIMES: `ts` or `stops` is not finite, `ts` changes direction, or the times are too
+            large for the dtype to resolve what `f` does with them.
     """
 
     SUCCESS = 0
@@ -67,6 +68,7 @@ class Reason(enum.IntEnum):
     RUNNING = -1
     DONE = 0
     MAX_STEPS = 1
+    JACOBIAN = 11
     STEP_TOO_SMALL = 2
     INCONSISTENT = 12
     NOT_FINITE = 3
@@ -74,6 +76,7 @@ class Reason(enum.IntEnum):
     SINGULAR = 23
     FIXED_STEP = 33
     BAD_TIMES = 4
+    COARSE_TIMES = 14
 
 
 class Report(NamedTuple):
@@ -84,11 +87,17 @@ class Report(NamedTuple):
     rejected: Array
     elapsed: Array
     growth: Array  # the largest entry of the last state, over that of the first or 1
+    size: Array  # of the step that would be tried next
 
     @property
     def ok(self) -> Array:
         """Whether the end was reached."""
         return self.reason == Reason.DONE.value
+
+    @property
+    def status(self) -> Array:
+        """The `Status` of the reason."""
+        return self.reason % 10
 
 
 def growth(y0: Array, y: Array) -> Array:
@@ -99,19 +108,23 @@ def growth(y0: Array, y: Array) -> Array:
 
 _ADVICE = {
     Reason.MAX_STEPS: "it used all max_steps steps. Raise max_steps or loosen rtol and atol.",
+    Reason.JACOBIAN: "it used all max_steps steps, since the Jacobian is far stiffer than f. "
+    "Check jac, if given. A custom_jvp or stop_gradient in f, such as a surrogate gradient, also "
+    "changes the Jacobian: pass the true one as jac, or use method=Tsit5(), which needs none.",
     Reason.STEP_TOO_SMALL: "the step size fell to the rounding error of time. If f jumps here, "
     "name the time in stops; if f is singular here, end before it.",
     Reason.INCONSISTENT: "y0 is inconsistent: it does not satisfy the algebraic equations of the "
     "singular mass_matrix to within the tolerance. Solve them for y0 first.",
     Reason.NOT_FINITE: "f or its derivative is NaN or infinite here, however small the step. Check "
-    "args and the domain of f, and that jac_sparsity, if given, covers every non-zero entry. If "
-    "the slope of f is infinite, as that of sqrt is at 0, start just off that point.",
+    "args and the domain of f, and that jac_sparsity, if given, covers every non-zero entry.",
     Reason.BAD_START: "y0, or f at y0, is NaN or infinite. Check y0 and args.",
     Reason.SINGULAR: "the algebraic equations of mass_matrix cannot be solved at y0: they are not "
     "finite, or the index is above 1. Check y0, or differentiate the constraints.",
     Reason.FIXED_STEP: "a later step gave NaN or infinity. Raise fixed_steps, or leave it out to "
     "let the solver choose the steps.",
     Reason.BAD_TIMES: "expected ts and stops to be finite, and ts to run in one direction.",
+    Reason.COARSE_TIMES: "f depends on t, and at times this large the dtype of y0 rounds t too "
+    "coarsely for it. Shift the origin, so that ts starts near 0, or use float64.",
 }
 
 

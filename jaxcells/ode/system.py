@@ -1,7 +1,7 @@
 """M y′ = f(t, y) on real vectors, as a method sees it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,33 +9,37 @@ from jax import Array
 
 from jaxcells.ode.mass import Mass
 
+StageSolver: TypeAlias = Callable[[Array, Array], Array]
+
 
 class System(NamedTuple):
-    """The right-hand side, its Jacobian (see `linalg.structured`) and the mass matrix."""
+    """The right-hand side, its derivatives and the mass matrix."""
 
     rhs: Callable[[Array, Array], Array]
-    jacobian: Callable[[Array, Array], Any]
+    jacobian: Callable[[Array, Array], Any]  # ∂f/∂y, as one of `linalg.structured`
+    with_dfdt: Callable[[Array, Array], tuple[Array, Array]]  # f and ∂f/∂t
     mass: Mass | None = None
 
-    def solver(self, t: Array, y: Array, scale: Array) -> Callable[[Array, Array], Array]:
-        """Return `(a, b) ↦ (M − scale·J)⁻¹ (scale·a + M b)`, with J taken at `(t, y)`."""
+    def solver(self, t: Array, y: Array, scale: Array, zeros: Array | None = None) -> StageSolver:
+        """Return `(a, b) ↦ (M − scale·J)⁻¹ (scale·a + M b)`, with J taken at `(t, y)`.
+
+        Rounding does not reach the entries marked in `zeros`; see `linalg.factor`.
+        """
         jacobian = self.jacobian(t, y)
         if self.mass is not None:
-            return self.mass.solver(jacobian.matrix(), scale)
-        solve = jacobian.solver(scale)
+            return self.mass.solver(jacobian.matrix(), scale, zeros)
+        solve = jacobian.solver(scale, zeros)
         return lambda a, b: solve(scale * a + b)
-
-    def inconsistency(self, t: Array, y: Array) -> Array:
-        """The Newton correction that would make `y` satisfy the algebraic equations."""
-        return self.solver(t, y, jnp.zeros_like(t))(self.rhs(t, y), jnp.zeros_like(y))
 
     def within(self, low: Array, high: Array) -> "System":
         """The system with time held inside [low, high], so that no stage sees across a jump."""
 
-        def inside(t: Array) -> Array:
-            return t + jax.lax.stop_gradient(jnp.clip(t, low, high) - t)
+        def held(function: Callable[[Array, Array], Any]) -> Callable[[Array, Array], Any]:
+            return lambda t, y: function(t + jax.lax.stop_gradient(jnp.clip(t, low, high) - t), y)
 
-        return self._replace(
-            rhs=lambda t, y: self.rhs(inside(t), y),
-            jacobian=lambda t, y: self.jacobian(inside(t), y),
-        )
+        return System(held(self.rhs), held(self.jacobian), held(self.with_dfdt), self.mass)
+
+
+def and_dfdt(rhs: Callable[[Array, Array], Array], t: Array, y: Array) -> tuple[Array, Array]:
+    """f and ∂f/∂t, by forward mode."""
+    return jax.jvp(lambda t: rhs(t, y), (t,), (jnp.ones_like(t),))

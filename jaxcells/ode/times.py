@@ -1,5 +1,6 @@
 """From the user's times to time elapsed since the start."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +9,15 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax.meshes import with_auto_axes
+from jaxcells._jax.unvmap import where_needed
+from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.placement import widened
 from jaxcells.core.types import DType
-from jaxcells.ode.problem import Stops
+from jaxcells.ode.problem import Problem, Stops
+
+# Nearer to 0 than this many spans, t is about as fine as the elapsed time.
+_FAR = 16
+_SAMPLES = (0.07, 0.23, 0.38, 0.52, 0.69, 0.81, 0.96)
 
 
 class Times(NamedTuple):
@@ -52,3 +59,27 @@ def _in_order(stops: Any, direction: Any) -> Any:
 @jax.jit
 def _traced_in_order(stops: Array, direction: Array) -> Array:
     return with_auto_axes(_in_order, stops, direction)
+
+
+def may_be_coarse(times: Times) -> bool:
+    """Whether t could be rounded much more than the elapsed time is."""
+    origin, saves = concrete_or_none(times.origin), concrete_or_none(times.saves)
+    return origin is None or saves is None or bool(abs(origin) > _FAR * saves[-1])
+
+
+def too_coarse(problem: Problem, rhs: Callable[[Array, Array], Array]) -> Array:
+    """Whether f, over most of the span, changes visibly from one float t to the next."""
+    span, finfo = problem.saves[-1], jnp.finfo(problem.origin.dtype)
+    offsets = 0.75 * finfo.eps * jnp.abs(problem.origin) * jnp.arange(-1, 2, dtype=span.dtype)
+
+    def sample(fraction: Array) -> Array:
+        return jax.lax.map(lambda t: rhs(t, problem.y0), problem.time(fraction * span) + offsets)
+
+    def measure() -> Array:
+        slopes = jax.lax.map(sample, jnp.asarray(_SAMPLES, span.dtype))
+        gaps, sizes = jnp.abs(jnp.diff(slopes, axis=1)).max(1) / 2, jnp.abs(slopes).max((0, 1))
+        visible = jnp.maximum(10 * problem.rtol, 1e-3) * sizes + problem.atol / span
+        return ((gaps > visible[None]).sum(0) > len(_SAMPLES) // 2).any()
+
+    far = (jnp.abs(problem.origin) > _FAR * span) & (span > 0)
+    return where_needed(far, measure, far & False)

@@ -121,11 +121,16 @@ def test_a_complex_trial_step_that_is_nan_is_rejected():
     assert_allclose(sol.ys[0], (1 + 1j) / 101**2, rtol=1e-6)
 
 
+def test_an_infinite_jacobian_does_not_freeze_the_solution():
+    root = np.sqrt(solve(lambda t, y, _: 1 - jnp.sqrt(y), 0, 1, 0.0, dt0=0.1).ys[0])
+    assert_allclose(-2 * (root + np.log(1 - root)), 1, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("controller", "result"), [(pid(), "max_steps_reached"), (dfx.ConstantStepSize(), "nonfinite")]
 )
-def test_an_infinite_jacobian_is_a_failure(controller, result):
-    sol = solve(lambda t, y, _: 1 - jnp.sqrt(y), 0, 1, 0.0, dt0=0.1, stepsize_controller=controller)
+def test_a_field_that_is_not_finite_is_a_failure(controller, result):
+    sol = solve(lambda t, y, _: jnp.sqrt(y - 1), 0, 1, 0.0, dt0=0.1, stepsize_controller=controller)
     assert sol.result == getattr(dfx.RESULTS, result)
 
 

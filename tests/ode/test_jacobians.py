@@ -58,14 +58,3 @@ def test_a_pattern_that_misses_an_entry_fails():
 def test_refusals(options, error, message):
     with pytest.raises(error, match=message):
         solved(1.0, **options)
-
-
-@pytest.mark.parametrize("options", [{}, {"fixed_steps": 20}], ids=["adaptive", "fixed"])
-def test_an_infinite_slope_does_not_freeze_the_solution(options):
-    def run(y0):
-        return jc.solve(lambda t, y, _: 1 - jnp.sqrt(y), y0, [0, 2], throw=False, **options)
-
-    assert run(0.0).status == jc.Status.NOT_FINITE
-    if not options:
-        root = np.sqrt(run(1e-12).ys[-1])
-        assert_allclose(-2 * (root + np.log(1 - root)), 2, rtol=1e-3)

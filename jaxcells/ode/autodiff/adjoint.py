@@ -1,4 +1,12 @@
-"""The continuous adjoint."""
+"""The continuous adjoint.
+
+The forward solve carries the probe, so its steps are short wherever a derivative changes fast. The
+backward solve lands on the end of each of them, and so passes over nothing that they saw.
+
+Across a fast transition it does the transpose of `stepping.shift`. There λ is nearly orthogonal to
+y′, and what matters most is lost in rounding: the product H = λ·y′. So H is integrated on its own,
+by H′ = λ·∂f/∂t, and λ is corrected to agree with it.
+"""
 
 import dataclasses
 import functools
@@ -11,22 +19,25 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxcells._jax.arguments import replaced
-from jaxcells.core.placement import common_dtype, select, varying_axes
+from jaxcells.core.placement import common_dtype, select, vary, varying_axes
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.factor import Solver
 from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.structured import DenseJacobian
-from jaxcells.ode.problem import Problem, Stops, count_up_to
+from jaxcells.ode.autodiff.probe import solve_with_probe
+from jaxcells.ode.indexing import count_up_to, row
+from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Report
 from jaxcells.ode.stepping import dense
 from jaxcells.ode.stepping.adaptive import Adaptive
-from jaxcells.ode.system import System
+from jaxcells.ode.stepping.shift import time_weights
+from jaxcells.ode.system import System, and_dfdt
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def with_adjoint(stepper: Any, problem: Problem) -> tuple[Array, Array, Report]:
     """The solution at the saves, whether each was reached, and the report."""
-    values, report, _ = stepper.solve(problem, None)
+    values, report, _ = stepper.solve(stepper.prepare(problem))
     return *stepper.outputs(problem, values, report), report
 
 
@@ -38,7 +49,7 @@ class _Perturbed:
     constants: tuple[int, ...]
 
 
-class _Path(NamedTuple):
+class _Forward(NamedTuple):
     """The forward solution at any elapsed time."""
 
     problem: Problem
@@ -60,28 +71,34 @@ def _forward(stepper: Adaptive, marked: Any) -> tuple[Any, Any]:
     perturbed = _Perturbed(tuple(i for i, value in enumerate(marked.constants) if value.perturbed))
     problem = custom_vjp_primal_tree_values(marked)
     # Its gradient would be summed across devices at each step, and their steps differ.
-    if any(
-        varying_axes(problem.y0) - varying_axes(problem.constants[i]) for i in perturbed.constants
-    ):
+    axes = varying_axes(problem.y0)
+    if any(axes - varying_axes(problem.constants[i]) for i in perturbed.constants):
         raise TypeError(
             "solve: inside shard_map, InterpolatingAdjoint cannot differentiate with respect to a "
             "value that f closes over and the devices share. Pass it in args, or leave adjoint out."
         )
-    values, report, _ = dataclasses.replace(stepper, keep_all=True).solve(problem, None)
+    stepper = dataclasses.replace(stepper, keep_all=True)
+    prepared = stepper.prepare(problem)
+    flags = jax.tree.map(lambda _: False, prepared)._replace(
+        y0=marked.y0.perturbed or not perturbed.constants,
+        constants=tuple(value.perturbed for value in marked.constants),
+    )
+    values, report, _ = solve_with_probe(stepper, prepared, [flags])
     inner = jnp.arange(1, len(values.saved)) < report.accepted
-    path = _Path(problem, values.saved, jnp.where(inner, values.saved[1:, 0], jnp.inf))
+    forward = _Forward(problem, values.saved, jnp.where(inner, values.saved[1:, 0], jnp.inf))
     reached = (problem.saves <= report.elapsed) & (report.accepted > 0)
-    return (jax.vmap(path.at)(problem.saves), reached, report), (path, report.ok, perturbed)
+    return (jax.vmap(forward.at)(problem.saves), reached, report), (forward, report, perturbed)
 
 
 class _TriangularJacobian(NamedTuple):
-    """The Jacobian of (λ, μ). Nothing depends on μ, so only λ's block is factored."""
+    """The Jacobian of (λ, H, μ). Nothing depends on H or μ, so only λ's block is factored."""
 
     block: DenseJacobian
     rhs: Any
 
-    def solver(self, scale: Array) -> Solver:
-        solve, size = self.block.solver(scale), len(self.block.entries)
+    def solver(self, scale: Array, zeros: Array) -> Solver:
+        size = len(self.block.entries)
+        solve = self.block.solver(scale, zeros[:size])
 
         def both(b: Array) -> Array:
             x = b.at[:size].set(solve(b[:size]))
@@ -92,87 +109,119 @@ class _TriangularJacobian(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _AdjointEquation:
-    """The equation of (λ, μ), in the forward solve's elapsed time."""
+    """The equation of (λ, H, μ) along one segment, in the forward solve's elapsed time."""
 
     forward: Adaptive
     perturbed: tuple[int, ...]
+    jacobian_in_doubt = False
 
     def bind(self, constants: Sequence[Any]) -> System:
-        (path,) = constants
-        problem: Problem = path.problem
+        problem, segment = constants
         size = len(problem.y0)
 
         def rhs(elapsed: Array, z: Array) -> Array:
-            def slope(y: Array, perturbed: list[Array]) -> Array:
-                values = dict(zip(self.perturbed, perturbed, strict=True))
-                filled = replaced(problem.constants, values)
-                system = self.forward.system(problem._replace(constants=filled), elapsed)
-                return system.rhs(problem.time(elapsed), y)
+            def slope(y: Array, time: Array, inputs: list[Array]) -> Array:
+                filled = replaced(problem.constants, dict(zip(self.perturbed, inputs, strict=True)))
+                system = self.forward.system(problem._replace(constants=filled), segment[0])
+                return system.rhs(problem.time(-time if self.forward.shifts else elapsed), y)
 
-            pullback = jax.vjp(
-                slope, path.at(elapsed), [problem.constants[i] for i in self.perturbed]
-            )[1]
-            of_y, of_constants = pullback(-problem.direction * z[:size])
-            if not self.perturbed:
-                return of_y
-            return jnp.concatenate([of_y, Layout.of(of_constants).ravel(of_constants, z.dtype)])
+            inputs = [problem.constants[i] for i in self.perturbed]
+            pullback = jax.vjp(slope, dense.evaluate(segment, elapsed, size), -elapsed, inputs)[1]
+            rates = pullback(-problem.direction * z[:size])
+            return Layout.of(rates).ravel(rates, z.dtype)
 
         def jacobian(elapsed: Array, z: Array) -> _TriangularJacobian:
-            system = self.forward.system(problem, elapsed)
-            matrix = system.jacobian(problem.time(elapsed), path.at(elapsed)).matrix()
+            system, y = (
+                self.forward.system(problem, segment[0]),
+                dense.evaluate(segment, elapsed, size),
+            )
+            matrix = system.jacobian(problem.time(elapsed), y).matrix()
             block = DenseJacobian(-problem.direction * matrix.T)
             return _TriangularJacobian(block, functools.partial(rhs, elapsed))
 
-        return System(rhs, jacobian)
+        return System(rhs, jacobian, functools.partial(and_dfdt, rhs))
+
+
+class _Place(NamedTuple):
+    """How far the backward solve has come."""
+
+    z: Array  # (λ, H, μ)
+    elapsed: Array
+    segment: Array
+    saves: Array  # how many are still to be passed
+    size: Array  # of the next step to try
+
+
+def _sweep(stepper: Adaptive, forward: _Forward, report: Report, z: Array, jumps: Array) -> Array:
+    """Solve backwards, from one save or end of a segment to the next. λ jumps at each save."""
+    problem, size = forward.problem, len(forward.problem.y0)
+    short = jax.lax.cummax(forward.segments[:, 1]) / stepper.equation.forward.equation.shift_onset
+
+    def next_save(count: Array) -> Array:
+        return jnp.where(count > 0, row(problem.saves, jnp.maximum(count - 1, 0)), -1)
+
+    def restarted(place: _Place, segment: Array, jump: Array) -> Array:
+        costate, product = place.z[:size], place.z[size]
+        velocity, end = dense.velocity(segment, place.elapsed, size), segment[0] + segment[1]
+        ys = (dense.evaluate(segment, elapsed, size) for elapsed in (segment[0], end))
+        weights = time_weights(problem, row(short, place.segment), segment[1], *ys)
+        smooth = ~problem.starts_piece(place.elapsed) & stepper.equation.forward.shifts
+
+        product = jnp.where(smooth, product, costate @ velocity) + jump @ velocity
+        costate += jump
+        costate += jnp.where(smooth, weights * (product - costate @ velocity), 0)
+        return jnp.concatenate([costate, product[None], place.z[size + 1 :]])
+
+    def piece(place: _Place) -> _Place:
+        at_save = next_save(place.saves) >= place.elapsed
+        saves = place.saves - at_save.astype(jnp.int32)
+        segment = row(forward.segments, place.segment)
+        z = restarted(place, segment, jnp.where(at_save, row(jumps, saves), 0))
+        start = jnp.maximum(segment[0], next_save(saves))
+        backward = problem._replace(
+            y0=z,
+            constants=(problem, segment),
+            origin=place.elapsed,
+            direction=-jnp.ones_like(start),
+            saves=(place.elapsed - start)[None],
+            stops=None,
+            atol=problem.atol.min(),
+            dt0=place.size,
+        )
+        values, done, _ = stepper.solve(stepper.prepare(backward))
+        index = jnp.maximum(place.segment - (start == segment[0]).astype(jnp.int32), 0)
+        return _Place(jnp.where(done.ok, values.y, jnp.nan), start, index, saves, done.size)
+
+    count = jnp.int32(len(problem.saves))
+    last = _Place(z, problem.saves[-1], report.accepted - 1, count, report.size)
+    return jax.lax.while_loop(
+        lambda place: report.ok & ((place.elapsed > 0) | (place.saves > 0)),
+        piece,
+        vary(last, varying_axes(problem)),
+    ).z
 
 
 @jax.default_matmul_precision("highest")
 def _backward(stepper: Adaptive, residuals: Any, cotangents: Any) -> tuple[PyTree]:
-    path, ok, perturbed = residuals
-    problem: Problem = path.problem
+    forward, report, perturbed = residuals
+    problem: Problem = forward.problem
     size, dtype = len(problem.y0), problem.y0.dtype
     given = cotangents[0]
     given = jnp.zeros(given.shape, dtype) if isinstance(given, SymbolicZero) else given
     # The equation is linear, so the cotangent can be scaled to make the tolerances mean something.
     unit = jnp.maximum(jnp.abs(given).max(), jnp.finfo(dtype).tiny)
     inputs = [problem.constants[i] for i in perturbed.constants]
-    backward = Adaptive(
-        _AdjointEquation(stepper, perturbed.constants), stepper.method, stepper.max_steps
-    )
+    equation, layout = _AdjointEquation(stepper, perturbed.constants), Layout.of(inputs)
+    z = jnp.zeros_like(problem.y0, shape=(size + 1 + layout.size,))
+    backward = dataclasses.replace(stepper, equation=equation)
+    z = unit * _sweep(backward, forward, report, z, given / unit)
 
-    def interval(z: Array, piece: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        start, end, jump = piece
-        stops = problem.stops and Stops(
-            end - problem.stops.elapsed[::-1], problem.stops.elapsed[::-1]
-        )
-        values, report, _ = backward.solve(
-            problem._replace(
-                y0=z.at[:size].add(jump / unit),
-                constants=(path,),
-                origin=end,
-                direction=-jnp.ones_like(end),
-                saves=(end - start)[None],
-                good_times=ok,
-                stops=stops,
-                atol=problem.atol.min(),
-                dt0=None,
-            ),
-            None,
-        )
-        return jnp.where(report.ok, values.y, jnp.nan), None
-
-    layout = Layout.of(inputs)
-    pieces = jnp.pad(problem.saves[:-1], (1, 0)), problem.saves, given
-    z = jnp.zeros_like(problem.y0, shape=(size + layout.size,))
-    z = unit * jax.lax.scan(interval, z, pieces, reverse=True)[0]
-
-    of_saves = jax.vjp(jax.vmap(path.at), problem.saves)[1](given)[0]
+    of_saves = jax.vjp(jax.vmap(forward.at), problem.saves)[1](given)[0]
     # Moving the origin with the saves held in place is the same as moving y0 against the flow.
     slope = stepper.system(problem, jnp.zeros_like(problem.origin)).rhs(problem.origin, problem.y0)
     of_origin = problem.direction * of_saves.sum() - z[:size] @ slope
-    of_inputs = dict(
-        zip(perturbed.constants, layout.unravel(z[size:]) if inputs else (), strict=True)
-    )
+    parts = layout.unravel(z[size + 1 :]) if inputs else ()
+    of_inputs = dict(zip(perturbed.constants, parts, strict=True))
     gradient = jax.tree.map(lambda _: None, problem)._replace(
         y0=z[:size],
         origin=of_origin,
@@ -182,7 +231,7 @@ def _backward(stepper: Adaptive, residuals: Any, cotangents: Any) -> tuple[PyTre
             for i, value in enumerate(problem.constants)
         ),
     )
-    return (select(ok, gradient, jax.tree.map(jnp.zeros_like, gradient)),)
+    return (select(report.ok, gradient, jax.tree.map(jnp.zeros_like, gradient)),)
 
 
 with_adjoint.defvjp(_forward, _backward, symbolic_zeros=True)

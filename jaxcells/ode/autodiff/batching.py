@@ -11,6 +11,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxcells._jax.operation import Axes
 from jaxcells._jax.values import is_inexact
+from jaxcells.core.mapping import over_axes
 from jaxcells.core.placement import select
 from jaxcells.core.types import PyTree
 
@@ -27,6 +28,10 @@ class Batch:
         for level in self.levels:
             function = jax.vmap(function, (self.structure.unflatten(level), *axes))
         return function
+
+    def each(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Map a function over the batch, whose axes every argument has."""
+        return over_axes(function, len(self.levels))
 
     def healthy(self, problem: PyTree, ok: Array) -> PyTree:
         """The problem, with the failed members' arrays borrowed from a member that is `ok`."""

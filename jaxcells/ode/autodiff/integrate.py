@@ -1,43 +1,105 @@
 """A solve as one differentiable operation.
 
-Undifferentiated, it runs the stepper and nothing else. Differentiated, it also records a tape of
-the accepted steps, and the derivative is that of taking those steps again (see `replay`). Rejected
-steps and the choice of step sizes are no part of it.
+Undifferentiated, it runs the stepper and nothing else. Differentiated, it also carries a probe and
+records a tape of the accepted steps, and the derivative is that of taking those steps again (see
+`replay`). Rejected steps and the choice of step sizes are no part of it.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from jaxcells._jax.arguments import replaced
 from jaxcells._jax.operation import Arrays, Axes, Operation, Tangents
+from jaxcells._jax.unvmap import unvmap_max
+from jaxcells.core.placement import varying_axes
 from jaxcells.core.types import PyTree
 from jaxcells.ode.autodiff.batching import Batch
+from jaxcells.ode.autodiff.probe import solve_with_probe
 from jaxcells.ode.autodiff.replay import Replay
-from jaxcells.ode.problem import Problem, Stepper, Values
-from jaxcells.ode.status import Report
+from jaxcells.ode.autodiff.tape import Blocks, Tape
+from jaxcells.ode.memory import check_fits
+from jaxcells.ode.problem import Problem
+from jaxcells.ode.status import Report, Status
+from jaxcells.ode.stepping.adaptive import Adaptive
+from jaxcells.ode.stepping.stepper import Stepper, Values
+
+Result: TypeAlias = tuple[Array, Array, Report]
+
+# Even an unused tape must be cleared, so a longer one is made only once this has proved too short.
+FIRST_TAPE = 2**16
 
 
-def integrate(stepper: Stepper, problem: Problem) -> tuple[Values, Report]:
-    """`stepper.solve(problem)`, with every derivative."""
-    leaves, structure = jax.tree.flatten(problem)
-    return _Integrate(stepper, Batch(structure))(*leaves)[:2]
+def integrate(stepper: Stepper, problem: Problem) -> Result:
+    """The solution at the saves, whether each was reached, and the report."""
+    long = isinstance(stepper, Adaptive) and stepper.max_steps > FIRST_TAPE
+    return (_with_long_tape if long else _integrate)(stepper, problem)
+
+
+def _integrate(stepper: Stepper, problem: Problem) -> Result:
+    leaves, structure = jax.tree.flatten(stepper.prepare(problem))
+    values, report, _ = _Integrate(stepper, Batch(structure))(*leaves)
+    return *stepper.outputs(problem, values, report), report
+
+
+_with_long_tape = jax.custom_jvp(_integrate, nondiff_argnums=(0,))
+
+
+@functools.partial(_with_long_tape.defjvp, symbolic_zeros=True)
+def _short_tape_first(stepper: Adaptive, primals: Any, tangents: Any) -> tuple[Result, Result]:
+    leaves, structure = jax.tree.flatten(primals[0])
+    pairs = enumerate(jax.tree.leaves(tangents))
+    perturbed = {i: tangent for i, tangent in pairs if not isinstance(tangent, SymbolicZero)}
+
+    def solve(stepper: Adaptive, inputs: dict[int, Array]) -> Result:
+        return _integrate(stepper, jax.tree.unflatten(structure, replaced(leaves, inputs)))
+
+    def in_two_tries(inputs: dict[int, Array]) -> Result:
+        short = solve(dataclasses.replace(stepper, max_steps=FIRST_TAPE), inputs)
+        full = unvmap_max(short[2].status == Status.MAX_STEPS.value).astype(jnp.int32)
+        if axes := varying_axes(full):
+            full = jax.lax.pmax(full, tuple(sorted(axes)))
+        # Without `checkpoint`, the branch that is not taken would fill its tape with zeros.
+        again = jax.checkpoint(functools.partial(solve, stepper))
+        return jax.lax.cond(full, lambda: again(inputs), lambda: short)
+
+    with jax.default_matmul_precision("highest"):
+        return jax.jvp(in_two_tries, ({i: leaves[i] for i in perturbed},), (perturbed,))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Integrate(Operation):
     stepper: Stepper
     batch: Batch
-    perturbed: tuple[bool, ...] | None = None  # the leaves that a tape is recorded for
+    # For each derivative that is being taken, the leaves that it is with respect to.
+    perturbed: tuple[tuple[bool, ...], ...] = ()
 
     def run(self, *leaves: Array) -> PyTree:
-        perturbed = self.batch.structure.unflatten(self.perturbed) if self.perturbed else None
-        solve = self.batch.map(lambda problem: self.stepper.solve(problem, perturbed))
-        return solve(self.batch.structure.unflatten(leaves))
+        solve = self._recorded if self.perturbed else self.stepper.solve
+        values, report, tape = self.batch.map(solve)(self.batch.structure.unflatten(leaves))
+        option = "max_steps" if isinstance(self.stepper, Adaptive) else "fixed_steps"
+        check_fits(tape, "the record of the steps that a derivative needs", f"Lower {option}.")
+        return values, report, tape
+
+    def _recorded(self, problem: Problem) -> tuple[Values, Report, Tape]:
+        stepper, steps = self.stepper, self.stepper.most_steps(problem)
+        first = stepper.first_point(problem, differentiated=True)
+        if isinstance(stepper, Adaptive):
+            tape = Tape.blank(Blocks.of(steps, len(problem.y0)), first)
+            flags = list(map(self.batch.structure.unflatten, self.perturbed))
+            values, report, tape = solve_with_probe(stepper, problem, flags, tape)
+        else:  # Fixed steps are sure to be taken, and so are all kept.
+            values, report, tape = stepper.solve(
+                problem, tape=Tape.blank(Blocks(steps, steps), first)
+            )
+        taken = jnp.where(report.ok, report.accepted, 0)
+        return values, report, dataclasses.replace(tape, steps=taken)
 
     def on_one_cpu(self, *leaves: Any) -> Callable[..., Arrays] | None:
         size = self.batch.structure.unflatten(leaves).y0.shape[-1]
@@ -56,14 +118,15 @@ class _Integrate(Operation):
         return sequential
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[PyTree, Arrays]:
-        perturbed = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
-        # A higher derivative keeps the steps that were chosen for the first.
-        flags = self.perturbed or tuple(tangent is not None for tangent in tangents)
-        values, report, tape = dataclasses.replace(self, perturbed=flags)(*primals)
-        saved = None if values.saved is None else values.saved.shape[-2:]
-        replay = Replay(self.stepper, self.batch, tuple(perturbed), saved)
-        changes = replay.tangent(primals, tape, list(perturbed.values()))
-        return (values, report, self.perturbed and tape), changes
+        given = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+        flags = tuple(tangent is not None for tangent in tangents)
+        # The lower derivatives get this tape too, so all are of the same steps.
+        values, report, tape = dataclasses.replace(self, perturbed=(*self.perturbed, flags))(
+            *primals
+        )
+        replay = Replay(self.stepper, self.batch, tuple(given))
+        changes = replay.tangent(primals, tape, list(given.values()))
+        return (values, report, tape if self.perturbed else None), changes
 
     def vmap(self, args: Arrays, axes: Axes) -> PyTree:
         # What differs between inner members is spread over the outer ones too, so that a failed

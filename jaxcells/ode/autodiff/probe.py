@@ -1,65 +1,205 @@
-"""Keeping derivatives accurate where the solution alone would allow long steps.
+"""Error control of derivatives.
 
 At rest, the solution has no error to control, while its derivatives may well oscillate. So a
-solve that is being differentiated carries along one fixed directional derivative, the probe, and
-holds its error to the tolerance too. The direction does not depend on the caller's tangents, which
-keeps the derivative linear in them.
+solve that is being differentiated carries along directional derivatives, the probes, up to the
+order that is asked for, and holds their errors to the tolerance too. The directions do not depend
+on the caller's tangents, which keeps the derivative linear in those.
+
+Each of a few inputs has a probe of its own. Many share one, in which none has more weight for
+being large.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxcells._jax.arguments import replaced
+from jaxcells._jax.arguments import Leaves, replaced
+from jaxcells.core.placement import is_complex, vary, varying_axes
 from jaxcells.core.types import PyTree
-from jaxcells.ode.problem import Problem, larger_end, rms
+from jaxcells.ode.problem import Problem
+from jaxcells.ode.status import Report
+from jaxcells.ode.stepping import control
+from jaxcells.ode.stepping.errors import Errors
+from jaxcells.ode.stepping.stepper import Point, Stepper, Values
+
+Jet: TypeAlias = list[PyTree]  # a value, then its derivatives along each set of the directions
+
+# From 8 on, XLA hands the products to a library, and the loop is no longer one CPU kernel.
+OWN_PROBE_UP_TO = 7
+_STRONGEST = 1e4
 
 
-class Probe(NamedTuple):
-    """The derivative of the state, and of the slope if that is reused."""
+class Tangents(NamedTuple):
+    """The probes at a point, and the largest entry that each has had, in units of atol / rtol."""
 
-    y: Array
-    slope: Array | None
-    peak: Array
-
-    def error_size(self, problem: Problem, change: Array, error: Array) -> Array:
-        """The probe's error in units of the tolerance; 0 if the derivative itself is infinite."""
-        ends = larger_end(self.y, change)
-        noise = 100 * jnp.finfo(error.dtype).eps * self.peak / problem.rtol
-        size = problem.error_size(error, jnp.maximum(ends, jnp.maximum(rms(ends), noise)))
-        return jnp.where(jnp.isfinite(size), size, 0)
-
-    def advanced(self, change: Array, slope: Array | None) -> "Probe":
-        """The probe after a step."""
-        y = self.y + change
-        return Probe(y, slope, jnp.maximum(self.peak, jnp.abs(y).max()))
+    points: Jet
+    peaks: list[Array]
 
 
-def direction(value: Array, salt: int) -> Array:
-    """An irregular direction, of the size of `value` but never small."""
-    index = jnp.arange(1, value.size + 1, dtype=jnp.uint32).reshape(value.shape) + 7919 * salt
+def solve_with_probe(
+    stepper: Stepper, problem: Problem, perturbed: Sequence[Problem], tape: Any = None
+) -> tuple[Values, Report, Any]:
+    """Solve in steps that suit the derivatives too. Each of `perturbed` flags the inputs of one."""
+    degree, in_time = stepper.method.dense_rows + 1, sum(each.breakpoints for each in perturbed)
+    if in_time > degree:
+        raise ValueError(
+            f"solve: got a derivative of order {in_time} in ts or stops; expected at most "
+            f"{degree}, the order of the dense output of {stepper.method!r}. Use a method of "
+            "higher order, or fixed_steps."
+        )
+    flags = jax.tree.map(lambda *each: any(each), *perturbed)
+    constants = [i for i, flag in enumerate(flags.constants) if flag]
+    stepper = dataclasses.replace(stepper, equation=stepper.equation.for_probe(constants))
+    return stepper.solve(problem, Probe.of(problem, flags, len(perturbed)), tape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """One direction for each order of derivative. With `separate`, the last is a stack of them."""
+
+    directions: Sequence[Leaves]
+    separate: bool
+    in_time: bool  # whether the breakpoints move
+
+    @classmethod
+    def of(cls, problem: Problem, perturbed: Problem, order: int) -> "Probe | None":
+        """The probe for derivatives up to `order`, in the leaves that `perturbed` flags."""
+        if perturbed.mass is not None:
+            # An arbitrary change of M would change which equations are algebraic.
+            unmoved = jax.tree.map(lambda _: False, perturbed.mass)
+            perturbed = perturbed._replace(y0=perturbed.y0 | any(perturbed.mass), mass=unmoved)
+        pairs = enumerate(zip(*map(jax.tree.leaves, (problem, perturbed)), strict=True))
+        inputs = {i: leaf for i, (leaf, flag) in pairs if flag and leaf.size}
+        if not inputs:
+            return None
+        count = sum(leaf.size for leaf in inputs.values())
+        separate = 1 < count <= OWN_PROBE_UP_TO
+        directions = [
+            {i: _irregular(leaf, i + 101 * salt) for i, leaf in inputs.items()}
+            for salt in range(order)
+        ]
+        if separate:
+            directions[-1] = _one_by_one(inputs)
+        if count <= OWN_PROBE_UP_TO:
+            directions = [
+                {i: d * _size_of(inputs[i], d.ndim) for i, d in each.items()} for each in directions
+            ]
+        return cls(directions, separate, perturbed.breakpoints)
+
+    def start(self, function: Callable[[Problem], Point], problem: Problem) -> Tangents:
+        """The probes at `function(problem)`."""
+        none = [None] * 2 ** len(self.directions)
+        points = self._jet(lambda problem, _: (function(problem), None), problem, none)[0][1:]
+        return Tangents(points, [_strength(problem, point.y) for point in points])
+
+    def alongside(
+        self, trial: Callable[..., Any], problem: Problem, point: Point, tangents: Tangents
+    ) -> tuple[tuple[Point, Errors], PyTree, Tangents, Errors]:
+        """Both results of `trial(problem, point)`; the probes after it; and their largest errors.
+
+        A probe that is not finite has no error: the derivative itself is infinite.
+        """
+        (value, *probes), rest = self._jet(trial, problem, [point, *tangents.points])
+        # A direction's length is a guess, so atol grows with a probe that turns out too strong.
+        strength = _strength(problem, jnp.maximum(jnp.abs(point.y), jnp.abs(problem.y0)))
+        usual = jnp.maximum(_STRONGEST, strength)
+        sizes, peaks, excess = [], [], dict[int, Array]()
+        # The bits of a probe's place in the jet are its directions.
+        for place, (after, errors) in enumerate(probes, 1):
+            peaks.append(jnp.maximum(tangents.peaks[place - 1], _strength(problem, after.y)))
+            first = place & -place
+            inherited = 1 if first == place else excess[first] * excess[place - first]
+            excess[place] = jnp.maximum(peaks[-1] / usual, inherited)
+            judge = functools.partial(_sizes, problem, point.y)
+            given = errors, tangents.points[place - 1].y, after.y, peaks[-1], excess[place]
+            sizes.append((jax.vmap(judge) if peaks[-1].ndim else judge)(*given))
+        worst = jax.tree.map(_largest_finite, *sizes)
+        return value, rest, Tangents([after for after, _ in probes], peaks), worst
+
+    def _jet(self, function: Callable[..., Any], problem: Problem, jet: Jet) -> tuple[Jet, PyTree]:
+        """Push a jet through `function(problem, point)`, whose second result has no tangents."""
+        leaves, structure = jax.tree.flatten(problem)
+
+        def lifted(inputs: Leaves, jet: Jet) -> tuple[Jet, PyTree]:
+            point = jet[0] if self.in_time else jet[0] and jet[0].pinned()
+            result, rest = function(jax.tree.unflatten(structure, replaced(leaves, inputs)), point)
+            return [result], rest
+
+        for level, direction in enumerate(self.directions, 1):
+            stacked = self.separate and level == len(self.directions)
+            lifted = functools.partial(_lift, lifted, direction, stacked)
+        return lifted({i: leaves[i] for i in self.directions[0]}, jet)
+
+
+def _lift(
+    function: Callable[..., Any], direction: Leaves, stacked: bool, inputs: Leaves, jet: Jet
+) -> tuple[Jet, PyTree]:
+    """`function` on jets of one more direction, and so twice the length."""
+    lower, upper = jet[: len(jet) // 2], jet[len(jet) // 2 :]
+
+    def along(direction: Leaves, upper: Jet) -> tuple[Jet, Jet, PyTree]:
+        direction = {i: vary(d, varying_axes(inputs[i])) for i, d in direction.items()}
+        return jax.jvp(function, (inputs, lower), (direction, upper), has_aux=True)
+
+    each = jax.vmap(along, out_axes=(None, 0, None)) if stacked else along
+    results, tangents, rest = each(direction, upper)
+    return results + tangents, rest
+
+
+def _strength(problem: Problem, y: Array) -> Array:
+    atol = jax.lax.broadcast_to_rank(problem.atol, y.ndim)
+    return jnp.minimum((jnp.abs(y) / atol).max(-1) * problem.rtol, jnp.finfo(y.dtype).max)
+
+
+def _sizes(
+    problem: Problem,
+    y: Array,
+    errors: Errors,
+    before: Array,
+    after: Array,
+    peak: Array,
+    excess: Array,
+) -> Errors:
+    """The errors of one probe beside the solution `y`. Nothing is asked that rounding spoils."""
+    eps = jnp.finfo(y.dtype).eps
+    noise = eps * (100 * peak * problem.atol / problem.rtol + 4 * jnp.abs(y)) / problem.rtol
+    scaled = problem._replace(atol=problem.atol * excess)
+    return control.sizes(scaled, errors, before, after, noise)
+
+
+def _largest_finite(*sizes: Array) -> Array:
+    return functools.reduce(jnp.maximum, (jnp.where(jnp.isfinite(s), s, 0).max() for s in sizes))
+
+
+def _irregular(like: Array, salt: int) -> Array:
+    """A direction with no pattern, whose entries are all near 1 in size."""
+    index = jnp.arange(1, like.size + 1, dtype=jnp.uint32).reshape(like.shape) + 7919 * salt
     bits = (index * jnp.uint32(2654435761)) ** 2 >> 16
     wave = bits.astype(jnp.float32) / 2**16 - 0.5
-    wave = (wave + jnp.where(wave < 0, -0.5, 0.5)).astype(value.dtype)
-    return wave * jnp.maximum(jnp.abs(value), 1).astype(value.dtype)
+    return _off_axis((wave + jnp.where(wave < 0, -0.5, 0.5)).astype(like.dtype))
 
 
-class Directions(NamedTuple):
-    """The direction of the probe among the constants, by their position."""
+def _one_by_one(inputs: Leaves) -> Leaves:
+    """A stack of directions, one for each entry."""
+    ends = np.cumsum([leaf.size for leaf in inputs.values()])
+    columns = np.split(np.eye(ends[-1]), ends[:-1], 1)
+    return {
+        i: _off_axis(jnp.asarray(part, x.dtype).reshape(-1, *x.shape))
+        for (i, x), part in zip(inputs.items(), columns, strict=True)
+    }
 
-    of_constant: dict[int, Array]
 
-    def jvp(
-        self, function: Callable[..., PyTree], problem: Problem, primal: PyTree, tangent: PyTree
-    ) -> tuple[PyTree, PyTree]:
-        """The `jvp` of `function(problem, primal)` along these directions and `tangent`."""
+def _size_of(value: Array, rank: int) -> Array:
+    """The size of each entry, but never small."""
+    size = jnp.maximum(jnp.abs(value), 1)
+    return jax.lax.broadcast_to_rank(size.astype(value.dtype), rank)
 
-        def with_constants(perturbed: dict[int, Array], primal: PyTree) -> PyTree:
-            constants = replaced(problem.constants, perturbed)
-            return function(problem._replace(constants=constants), primal)
 
-        perturbed = {i: problem.constants[i] for i in self.of_constant}
-        return jax.jvp(with_constants, (perturbed, primal), (self.of_constant, tangent))
+def _off_axis(direction: Array) -> Array:
+    return direction * (0.8 + 0.6j) if is_complex(direction) else direction

@@ -9,20 +9,24 @@ is then one matrix product, where mapping the finished gradient would make one f
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcells._jax.arguments import replaced
+from jaxcells._jax.arguments import Leaves, replaced
 from jaxcells._jax.operation import Arrays, Linear, LinearMap
 from jaxcells._jax.unvmap import unvmap_max
 from jaxcells.core.placement import vary, varying_axes
-from jaxcells.core.types import PyTree, Shape
+from jaxcells.core.types import PyTree
 from jaxcells.ode.autodiff.batching import Batch
-from jaxcells.ode.problem import Problem, Stepper, Tape, Values
+from jaxcells.ode.autodiff.tape import Tape
+from jaxcells.ode.indexing import add, put, row, rows_of
+from jaxcells.ode.problem import Problem
+from jaxcells.ode.stepping.stepper import Point, Stepper, Values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +36,6 @@ class Replay:
     stepper: Stepper
     batch: Batch
     perturbed: tuple[int, ...]
-    saved: Shape | None
 
     def tangent(self, leaves: Arrays, tape: Tape, tangents: Arrays) -> Arrays:
         """The tangents of the stepper's values. Reverse mode transposes this."""
@@ -50,95 +53,153 @@ class Replay:
         return Linear(forward, backward, len(fixed))(*fixed, *tangents)
 
 
+class _Cotangents(NamedTuple):
+    """What the way back carries: the cotangent of a point, and the sums for the inputs."""
+
+    point: Point
+    inputs: Leaves
+    breakpoints: Array
+
+
 class _Run:
-    """A replay with its arrays."""
+    """A replay with its arrays. Everything here has the axes of the batch."""
 
     def __init__(self, replay: Replay, leaves: list[Array], tape: Tape) -> None:
-        self.replay, self.batch, self.tape = replay, replay.batch, tape
-        problem = self.batch.healthy(self.batch.structure.unflatten(leaves), tape.steps > 0)
-        self.leaves = jax.tree.leaves(problem)
-        self.inputs = [self.leaves[i] for i in replay.perturbed]
+        self.stepper, self.batch = replay.stepper, replay.batch
+        self.fixed = self.batch.healthy(self.batch.structure.unflatten(leaves), tape.steps > 0)
+        self.tape, self.leaves = tape, jax.tree.leaves(self.fixed)
+        self.inputs = {i: self.leaves[i] for i in replay.perturbed}
+        # The breakpoints reach a step only as its `limit`.
+        breakpoints = self.batch.structure.unflatten(range(len(leaves))).breakpoints
+        self.read = {i: leaf for i, leaf in self.inputs.items() if i != breakpoints}
         self.count = unvmap_max(tape.steps.max(initial=0))
         # Inside shard_map, the gradient of a closed-over value is summed across devices at each
         # step, so they must all take the same number.
         self.axes = varying_axes(leaves)
-        if shared := {axis for value in self.inputs for axis in self.axes - varying_axes(value)}:
+        if shared := {
+            axis for value in self.inputs.values() for axis in self.axes - varying_axes(value)
+        }:
             self.count = lax.pmax(self.count, tuple(sorted(shared)))
 
-    def problem(self, inputs: list[Array]) -> Problem:
-        perturbed = dict(zip(self.replay.perturbed, inputs, strict=True))
-        return self.batch.structure.unflatten(replaced(self.leaves, perturbed))
+    def problem(self, inputs: Leaves) -> Problem:
+        return self.batch.structure.unflatten(replaced(self.leaves, inputs))
 
-    def start(self, inputs: list[Array]) -> Values:
-        def one(problem: Problem) -> Values:
-            shape = self.replay.saved
-            return Values(problem.y0, None if shape is None else jnp.zeros(shape, problem.y0.dtype))
+    def start(self, inputs: Leaves) -> tuple[Point, PyTree, Array]:
+        """The first point, the blank buffer and the breakpoints."""
+
+        def one(problem: Problem) -> PyTree:
+            point = self.stepper.first_point(problem, differentiated=True)
+            return point, self.stepper.blank(problem), problem.breakpoints
 
         return vary(self.batch.map(one)(self.problem(inputs)), self.axes)
 
-    def retake(self, inputs: list[Array], index: Array, values: Values) -> Values:
-        step = self.batch.map(self.replay.stepper.retake, 0, None, 0)
-        return step(self.problem(inputs), self.tape, index, values)
+    def next_breakpoint(self, index: Array, point: Point) -> Array:
+        return self.batch.map(self.stepper.next_breakpoint, 0, None)(self.fixed, point, index)
 
-    def values(self, inputs: list[Array], bounded: bool) -> Values:
-        body = functools.partial(self.retake, inputs)
-        if not bounded:
-            return lax.fori_loop(jnp.int32(0), self.count, body, self.start(inputs))
-        sizes = self.tape.states.shape[-2], self.replay.stepper.chunk
-        return _bounded_loop(body, self.count, sizes, self.start(inputs))
+    def step(self, inputs: Leaves, index: Array, point: Point, limit: Array) -> PyTree:
+        """The point after step `index` and what it adds to the buffer; and to which row."""
+
+        def one(problem: Problem, tape: Tape, point: Point, limit: Array) -> PyTree:
+            # An idle member takes an empty step from its start, which is sure to be finite.
+            active, idle = index < tape.steps, self.stepper.first_point(problem, True)
+            end = self.stepper.end_of(point, index, limit, tape)
+            given = _either(active, (point, end, limit), (idle, idle.elapsed, idle.elapsed))
+            before, after, step = self.stepper.advance(problem, *given)
+            slot = value = None
+            if self.stepper.saves_inside(problem):
+                wanted, slot, value = self.stepper.to_save(problem, index, before, after, step)
+                value = _either(active & wanted, value, jax.tree.map(jnp.zeros_like, value))
+            return (_either(active, after, point), value), slot
+
+        if len(self.read) == len(self.inputs):
+            point, limit = point.pinned(), lax.stop_gradient(limit)
+        return self.batch.map(one, 0, 0, 0)(self.problem(inputs), self.tape, point, limit)
+
+    def values(self, inputs: Leaves, bounded: bool) -> Values:
+        point, saved, breakpoints = self.start(inputs)
+
+        def take(index: Array, carry: PyTree) -> PyTree:
+            point, saved = carry
+            limit = self.batch.each(row)(breakpoints, self.next_breakpoint(index, point))
+            (point, value), slot = self.step(inputs, index, point, limit)
+            return point, self.batch.each(add)(saved, slot, value) if saved is not None else None
+
+        if bounded:
+            point, saved = _bounded_loop(take, self.count, self.tape.blocks.steps, (point, saved))
+        else:
+            point, saved = lax.fori_loop(jnp.int32(0), self.count, take, (point, saved))
+        return Values(point.y, saved)
 
     def push(self, tangents: list[Array], bounded: bool) -> Values:
-        return jax.jvp(lambda inputs: self.values(inputs, bounded), (self.inputs,), (tangents,))[1]
+        given = dict(zip(self.inputs, tangents, strict=True))
+        return jax.jvp(lambda inputs: self.values(inputs, bounded), (self.inputs,), (given,))[1]
 
-    def pull_bounded(self, cotangents: list[Array]) -> list[Array]:
-        pullback = jax.vjp(lambda inputs: self.values(inputs, True), self.inputs)[1]
-        return pullback(_as_values(cotangents))[0]
+    def pull_bounded(self, cotangents: list[Array]) -> Leaves:
+        values, pullback = jax.vjp(lambda inputs: self.values(inputs, True), self.inputs)
+        return pullback(jax.tree.unflatten(jax.tree.structure(values), cotangents))[0]
 
-    def pull(self, cotangents: list[Array]) -> list[Array]:
-        """Go back through the chunks; in each, recompute the states and go back through them."""
-        given, chunk, zero = _as_values(cotangents), self.replay.stepper.chunk, jnp.int32(0)
-        blank, from_start = jax.vjp(self.start, self.inputs)
+    def pull(self, cotangents: list[Array]) -> Leaves:
+        """Go back through the blocks; in each, recompute the points and go back through them.
 
-        def undo_step(index: Array, y: Array, carry: PyTree) -> PyTree:
-            def step(inputs: list[Array], y: Array) -> Values:
-                return self.retake(inputs, index, blank._replace(y=y))
+        A step reads one row of the breakpoints and of the buffer, and touches only that row of
+        their cotangents, so that its cost does not grow with them.
+        """
+        blocks, each, zero = self.tape.blocks, self.batch.each, jnp.int32(0)
+        (first, blank, breakpoints), from_start = jax.vjp(self.start, self.inputs)
+        given = jax.tree.unflatten(jax.tree.structure(Values(first.y, blank)), cotangents)
 
-            cotangent, total = carry
-            part, cotangent = jax.vjp(step, self.inputs, y)[1](given._replace(y=cotangent))
-            return cotangent, jax.tree.map(jnp.add, total, part)
-
-        def undo_chunk(number: Array, carry: PyTree) -> PyTree:
-            first = number * chunk
-            y = lax.dynamic_index_in_dim(self.tape.states, number, -2, keepdims=False)
-            if chunk == 1:
-                return undo_step(first, y, carry)
-            last = jnp.minimum(chunk, self.count - first) - 1
-
-            def redo(i: Array, states: Array) -> Array:
-                y = self.retake(self.inputs, first + i, blank._replace(y=states[i])).y
-                return lax.dynamic_update_index_in_dim(states, y, i + 1, 0)
-
-            states = lax.fori_loop(zero, last, redo, jnp.broadcast_to(y, (chunk, *y.shape)))
-            return lax.fori_loop(
-                zero, last + 1, lambda i, c: undo_step(first + last - i, states[last - i], c), carry
+        def undo_step(index: Array, point: Point, carry: _Cotangents) -> _Cotangents:
+            which = self.next_breakpoint(index, point)
+            _, pullback, slot = jax.vjp(
+                lambda inputs, point, limit: self.step(inputs, index, point, limit),
+                *(self.read, point, each(row)(breakpoints, which)),
+                has_aux=True,
             )
+            of_value = None if blank is None else each(row)(given.saved, slot)
+            of_inputs, of_point, of_limit = pullback((carry.point, of_value))
+            totals = jax.tree.map(jnp.add, carry.inputs, of_inputs)
+            return _Cotangents(of_point, totals, each(add)(carry.breakpoints, which, of_limit))
 
-        chunks = (self.count + chunk - 1) // chunk
-        carry = given.y, jax.tree.map(jnp.zeros_like, self.inputs)
-        cotangent, total = lax.fori_loop(
-            zero, chunks, lambda i, c: undo_chunk(chunks - 1 - i, c), carry
-        )
-        return jax.tree.map(jnp.add, total, from_start(given._replace(y=cotangent))[0])
+        def kept(block: Array) -> Point:
+            return each(lambda points: row(points, block))(self.tape.points)
+
+        def undo_block(block: Array, carry: tuple[_Cotangents, Point]) -> tuple[_Cotangents, Point]:
+            start = blocks.first(block)
+            steps = jnp.minimum(blocks.first(block + 1), self.count) - start
+
+            def redo(i: Array, points: Point) -> Point:
+                point = row(points, i)
+                limit = each(row)(breakpoints, self.next_breakpoint(start + i, point))
+                return put(points, i + 1, self.step(self.read, start + i, point, limit)[0][0])
+
+            points = lax.fori_loop(zero, steps - 1, redo, put(carry[1], zero, kept(block)))
+            return _backwards(
+                steps, lambda i, c: undo_step(start + i, row(points, i), c), carry[0]
+            ), points
+
+        zeros = jax.tree.map(jnp.zeros_like, _Cotangents(first, self.read, breakpoints))
+        carry = zeros._replace(point=zeros.point._replace(y=given.y))
+        if blocks.length == 1:
+            carry = _backwards(self.count, lambda i, c: undo_step(i, kept(i), c), carry)
+        else:
+            scratch = vary(rows_of(first, blocks.length), self.axes)
+            carry, _ = _backwards(blocks.before(self.count), undo_block, (carry, scratch))
+        (at_start,) = from_start((carry.point, given.saved, carry.breakpoints))
+        return at_start | {i: at_start[i] + total for i, total in carry.inputs.items()}
 
 
-def _as_values(leaves: list[Array]) -> Values:
-    return Values(leaves[0], leaves[1] if len(leaves) > 1 else None)
+def _either(flag: Array, chosen: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, other)
+
+
+def _backwards(count: Array, body: Callable[[Array, PyTree], PyTree], carry: PyTree) -> PyTree:
+    return lax.fori_loop(jnp.int32(0), count, lambda i, carry: body(count - 1 - i, carry), carry)
 
 
 def _bounded_loop(
-    body: Callable[[Array, PyTree], PyTree], count: Array, sizes: tuple[int, int], carry: PyTree
+    body: Callable[[Array, PyTree], PyTree], count: Array, most: int, carry: PyTree
 ) -> PyTree:
-    """`fori_loop(0, count, ...)` for `count ≤ sizes[0]·sizes[1]`, as transposable scans."""
+    """`fori_loop(0, count, ...)` for `count ≤ most`, as transposable scans."""
 
     def scan(function: Callable[[Array, PyTree], PyTree], indices: Array, carry: PyTree) -> PyTree:
         @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -147,10 +208,10 @@ def _bounded_loop(
 
         return lax.scan(turn, carry, indices)[0]
 
-    chunks, chunk = sizes
+    chunk = 1 if most <= 128 else math.isqrt(most - 1) + 1
 
     def whole_chunk(first: Array, carry: PyTree) -> PyTree:
         return scan(body, first + jnp.arange(chunk, dtype=jnp.int32), carry)
 
-    firsts = chunk * jnp.arange(chunks, dtype=jnp.int32)
+    firsts = jnp.arange(0, most, chunk, dtype=jnp.int32)
     return scan(body if chunk == 1 else whole_chunk, firsts, carry)

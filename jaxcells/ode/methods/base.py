@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxcells.ode.system import System
+from jaxcells.ode.system import StageSolver, System
 
 
 class Step(NamedTuple):
@@ -18,6 +18,7 @@ class Step(NamedTuple):
     error: Array
     dense: Array  # the coefficients of the dense output
     slope: Array | None = None  # f at the end, from a method that gets it for free
+    solve: StageSolver | None = None  # `system.solver` at the scale hγ, from an implicit method
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Method(ABC):
     error_order: ClassVar[int]  # the estimate shrinks like this power of the step size
     dense_rows: ClassVar[int]  # the number of rows in `Step.dense`
     implicit: ClassVar[bool]  # uses the Jacobian, and so can take a mass matrix
+    gamma: ClassVar[float] = 0.0  # the scale of an implicit method's matrix is hγ
     fsal: ClassVar[bool] = False  # first same as last: a step ends with the next one's slope
 
     @abstractmethod

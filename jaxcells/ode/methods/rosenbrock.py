@@ -40,25 +40,31 @@ class Rosenbrock(Method):
     implicit = True
     tableau: ClassVar[Tableau]
 
+    def __init_subclass__(cls) -> None:
+        cls.gamma = cls.tableau.gamma
+
     def step(self, system: System, t: Array, h: Array, y: Array, slope: Array | None) -> Step:
         table = self.tableau
         count = len(table.c)
-        solve = system.solver(t, y, h * table.gamma)
-        h_dfdt = h * jax.jvp(lambda t: system.rhs(t, y), (t,), (jnp.ones_like(t),))[1]
+        f, dfdt = system.with_dfdt(t, y)
+        solve, h_dfdt = system.solver(t, y, h * table.gamma, (y == 0) & (f == 0)), h * dfdt
         parts = _square(table.A), table.gamma * _square(table.C), table.c, table.d
         A, C, c, d = (jnp.asarray(part, y.dtype) for part in parts)
 
         # A loop, so that f is traced and compiled once however many stages there are.
         def stage(i: Array, stages: Array) -> Array:
             forcing = system.rhs(t + c[i] * h, y + A[i] @ stages) + d[i] * h_dfdt
-            return jax.lax.dynamic_update_index_in_dim(stages, solve(forcing, C[i] @ stages), i, 0)
+            # Under `vmap` an update would be a scatter, which cannot join a single kernel.
+            return jnp.where(
+                (jnp.arange(count) == i)[:, None], solve(forcing, C[i] @ stages)[None], stages
+            )
 
         stages = jax.lax.fori_loop(0, count, stage, jnp.zeros_like(y, shape=(count, len(y))))
         increment, error, *dense = (
             jnp.asarray(weights, y.dtype) @ stages
             for weights in (table.b, table.error, *table.dense)
         )
-        return Step(increment, error, jnp.stack(dense))
+        return Step(increment, error, jnp.stack(dense), solve=solve)
 
 
 def _square(rows: tuple[Row, ...]) -> np.ndarray:

@@ -1,59 +1,38 @@
 """The adaptive stepper: one `while_loop` that tries steps until the end or a failure."""
 
 import dataclasses
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells._jax.unvmap import unvmap_max
+from jaxcells._jax.unvmap import unvmap_max, where_needed
 from jaxcells.core.placement import vary, varying_axes
-from jaxcells.ode.autodiff.probe import Directions, Probe, direction
+from jaxcells.ode.indexing import count_up_to, put, row, rows_of
+from jaxcells.ode.memory import check_fits
 from jaxcells.ode.methods.base import Step
-from jaxcells.ode.problem import (
-    Problem,
-    Stepper,
-    Tape,
-    Values,
-    add,
-    count_up_to,
-    larger_end,
-    put,
-    row,
-)
+from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Reason, Report, growth
-from jaxcells.ode.stepping import control, dense
+from jaxcells.ode.stepping import control, dense, errors
+from jaxcells.ode.stepping.control import Controller
+from jaxcells.ode.stepping.errors import Errors
+from jaxcells.ode.stepping.shift import Shift, tangent_of
+from jaxcells.ode.stepping.stepper import Point, Stepper, Values
 
 # An empty span is stretched to this, so that its polynomial still has a derivative in time.
 _EMPTY_SPAN = 1e-12
-# The dense output joins the error test once it has been off by this many tolerances.
-_DENSE_ALARM = 10
-
-
-class _Point(NamedTuple):
-    """Where the last accepted step ended."""
-
-    elapsed: Array
-    y: Array
-    slope: Array | None
-    probe: Probe | None
-    error: Array
-    accepted: Array
-    slot: Array  # the row that the next segment goes to
 
 
 class _Carry(NamedTuple):
-    point: _Point
-    size: Array
-    rejected: Array
+    point: Point  # where the last accepted step ended
+    tangents: Any  # the probe's, at that point
+    controller: Controller
     reason: Array
-    alarmed: Array
     # Every attempt writes to these, at a place that later attempts overwrite unless it was
     # accepted. That spares a select over whole buffers, also for finished members of a batch.
     segments: Array | None
-    tape: Tape | None
+    tape: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,182 +46,167 @@ class Adaptive(Stepper):
     max_steps: int
     keep_all: bool = False
 
-    @property
-    def chunk(self) -> int:
-        # A short tape has room for every state, and the way back then recomputes none.
-        return 1 if self.max_steps <= 128 else math.isqrt(self.max_steps - 1) + 1
-
-    def sequential_vmap(self, size: int) -> bool:
-        # A member's matrices then stay in the cache, and none waits for the slowest.
-        return self.method.implicit and size >= 12
-
     def solve(
-        self, problem: Problem, perturbed: Problem | None
-    ) -> tuple[Values, Report, Tape | None]:
-        stepper, directions, probe_y = self, None, jnp.zeros_like(problem.y0)
-        if perturbed is not None:
-            indices = [i for i, flag in enumerate(perturbed.constants) if flag]
-            directions = Directions({i: direction(problem.constants[i], i + 1) for i in indices})
-            stepper = dataclasses.replace(self, equation=self.equation.for_probe(indices))
-            if any(jax.tree.leaves(perturbed._replace(constants=()))):
-                probe_y = probe_y + direction(problem.y0, 0)
+        self, problem: Problem, probe: Any = None, tape: Any = None
+    ) -> tuple[Values, Report, Any]:
         last = jax.lax.while_loop(
             lambda carry: unvmap_max(carry.reason == Reason.RUNNING.value),
-            lambda carry: stepper._attempt(problem, directions, carry),
-            vary(stepper._first(problem, directions, probe_y), varying_axes(problem)),
+            lambda carry: self._attempt(problem, probe, carry),
+            vary(self._first(problem, probe, tape), varying_axes(problem)),
         )
-        point = last.point
+        point, counts = last.point, last.controller
         report = Report(
-            last.reason, point.accepted, last.rejected, point.elapsed, growth(problem.y0, point.y)
+            last.reason,
+            counts.accepted,
+            counts.rejected,
+            point.elapsed,
+            growth(problem.y0, point.y),
+            counts.size,
         )
-        tape = last.tape and last.tape._replace(steps=jnp.where(report.ok, point.accepted, 0))
-        return Values(point.y, last.segments), report, tape
+        return Values(point.y, last.segments), report, last.tape
 
-    def _first(self, problem: Problem, directions: Directions | None, probe_y: Array) -> _Carry:
-        y0, zero, none = problem.y0, jnp.zeros_like(problem.origin), jnp.int32(0)
-        reuse = self.method.fsal and problem.stops is None
+    def _first(self, problem: Problem, probe: Any, tape: Any) -> _Carry:
+        differentiated = probe is not None or tape is not None
 
-        def slope_at(problem: Problem, y: Array) -> Array:
-            return self.system(problem, zero).rhs(problem.origin, y)
+        def start(problem: Problem) -> tuple[Point, Array]:
+            point = self.first_point(problem, differentiated)
+            slope = self.system(problem, point.elapsed).rhs(problem.origin, point.y)
+            fsal = self.method.fsal and problem.stops is None
+            return point._replace(slope=slope if fsal else None), slope
 
-        def gap_at(problem: Problem, y: Array) -> Array:
-            return self.system(problem, zero).inconsistency(problem.origin, y)
-
-        probe = tape = segments = None
-        if directions is not None:
-            if problem.mass is not None:  # The probe must satisfy the algebraic equations too.
-                probe_y = probe_y + directions.jvp(gap_at, problem, y0, probe_y)[1]
-            probe_slope = directions.jvp(slope_at, problem, y0, probe_y)[1] if reuse else None
-            probe = Probe(probe_y, probe_slope, jnp.abs(y0).max())
-            states = jnp.zeros((-(-self.max_steps // self.chunk) + 1, len(y0)), y0.dtype)
-            tape = Tape(none, jnp.zeros(self.max_steps + 2, y0.dtype), states)
-        if self._interpolates(problem):
-            rows = self.max_steps if self.keep_all else len(problem.saves)
-            segments = jnp.zeros((rows + 1, 2 + (2 + self.method.dense_rows) * len(y0)), y0.dtype)
-
-        slope = slope_at(problem, y0)
-        reason = self.check_start(problem)
+        point, slope = start(problem)
         bad_slope = ~jnp.isfinite(slope).all() & problem.good_times
-        reason = jnp.where(bad_slope, Reason.BAD_START.value, reason)
-        size = jnp.fmax(
-            control.first_size(problem, self.method, slope), control.smallest_size(zero)
+        reason = jnp.where(bad_slope, Reason.BAD_START.value, self.check_start(problem))
+        tangents = probe and probe.start(lambda problem: start(problem)[0], problem)
+        controller = Controller.first(problem, self.method, slope)
+        return _Carry(point, tangents, controller, reason, self.blank(problem), tape)
+
+    def _attempt(self, problem: Problem, probe: Any, carry: _Carry) -> _Carry:
+        point, controller, index = carry.point, carry.controller, carry.controller.accepted
+        start, which = point.elapsed, self.next_breakpoint(problem, point, index)
+        limit = row(problem.breakpoints, which)
+        end = control.end(
+            start, carry.tape.rounded(controller.size) if carry.tape else controller.size, limit
         )
-        error = zero + control.ERROR_FLOOR
-        point = _Point(zero, y0, slope if reuse else None, probe, error, none, none)
-        return _Carry(point, size, none, reason, jnp.bool_(False), segments, tape)
 
-    def _attempt(self, problem: Problem, directions: Directions | None, carry: _Carry) -> _Carry:
-        point, running = carry.point, carry.reason == Reason.RUNNING.value
-        start, limit = point.elapsed, self._limit(problem, point.elapsed)
-        lands = start + 1.01 * carry.size >= limit
-        end = jnp.where(lands, limit, start + carry.size)
-        step, error, probe = self._try(problem, directions, point, end)
-        alarmed = carry.alarmed
-        if self.method.implicit and self._interpolates(problem):
-            within = self._dense_error(problem, point, end, step)
-            alarmed |= (error <= 1) & (within > _DENSE_ALARM)
-            error = jnp.maximum(error, jnp.where(alarmed, within, 0))
+        def trial(problem: Problem, point: Point) -> tuple[tuple[Point, Errors], Any]:
+            before, after, step = self.advance(problem, point, end, row(problem.breakpoints, which))
+            found = Errors(step.error, *self._dense_error(problem, before, after, step))
+            saved = self.saves_inside(problem) and self.to_save(problem, index, before, after, step)
+            return (after, found), (saved, self._jacobian_error(problem, before, step))
 
-        accept = running & (error <= 1)
-        slot = point.slot + 1 if self.keep_all else count_up_to(problem.saves, end)
-        reached = _Point(
-            end,
-            point.y + step.increment,
-            None if point.slope is None else step.slope,
-            probe,
-            jnp.maximum(error, control.ERROR_FLOOR),
-            point.accepted + 1,
-            slot,
-        )
-        after = jax.tree.map(lambda new, old: jnp.where(accept, new, old), reached, point)
-
-        factor = control.size_factor(self.method, error, point.error, point.accepted == 0)
-        size = jnp.minimum(carry.size, end - start) * factor
-        size = jnp.where(accept & lands, jnp.maximum(size, carry.size), size)
-
-        stalled = jnp.where(
-            jnp.isfinite(step.increment).all(), Reason.STEP_TOO_SMALL.value, Reason.NOT_FINITE.value
-        )
-        reason = jnp.where(size >= control.smallest_size(after.elapsed), carry.reason, stalled)
-        reason = jnp.where(after.accepted >= self.max_steps, Reason.MAX_STEPS.value, reason)
-        reason = jnp.where(accept & (end >= self._span(problem)), Reason.DONE.value, reason)
-
-        segments, tape = carry.segments, carry.tape
-        if segments is not None:
-            segments = put(segments, point.slot, dense.segment(start, end, point.y, step))
-        if tape is not None:
-            tape = tape._replace(
-                times=put(tape.times, point.accepted + 1, end),
-                states=put(tape.states, (point.accepted + self.chunk - 1) // self.chunk, point.y),
-            )
-        rejected = carry.rejected + (running & ~accept).astype(jnp.int32)
-        reason = jnp.where(running, reason, carry.reason)
-        return _Carry(after, size, rejected, reason, alarmed, segments, tape)
-
-    def _try(
-        self, problem: Problem, directions: Directions | None, point: _Point, end: Array
-    ) -> tuple[Step, Array, Probe | None]:
-        """A step to `end`, its error in units of the tolerance, and the probe after it."""
-
-        def step_from(problem: Problem, state: tuple[Array, Array | None]) -> Step:
-            return self.step(problem, point.elapsed, end, *state)
-
-        state, probe = (point.y, point.slope), point.probe
-        if directions is None or probe is None:
-            step, probe_error = step_from(problem, state), jnp.zeros_like(end)
+        if probe is None:
+            (after, found), (saved, swallowed) = trial(problem, point)
+            sizes, tangents = control.sizes(problem, found, point.y, after.y), None
         else:
-            step, tangent = directions.jvp(step_from, problem, state, (probe.y, probe.slope))
-            # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
-            resolved = end - point.elapsed > control.resolved_size(point.elapsed)
-            size = probe.error_size(problem, tangent.increment, tangent.error)
-            probe_error = jnp.where(resolved, size, 0)
-            probe = probe.advanced(
-                tangent.increment, None if probe.slope is None else tangent.slope
+            (after, found), (saved, swallowed), tangents, probed = probe.alongside(
+                trial, problem, point, carry.tangents
             )
-        magnitude = larger_end(point.y, step.increment)
-        # Where the new state is infinite, the tolerance would be too; 0 · ∞ makes it NaN instead.
-        error = problem.error_size(step.error + 0 * magnitude, magnitude)
-        return step, jnp.maximum(error, probe_error), probe
+            sizes = control.sizes(problem, found, point.y, after.y)
+            # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
+            resolved = end - start > control.resolved_size(start)
+            sizes = jax.tree.map(lambda a, b: jnp.maximum(a, resolved * b), sizes, probed)
 
-    def _dense_error(self, problem: Problem, point: _Point, end: Array, step: Step) -> Array:
-        """The error within a step that is read from, in units of the tolerance; else 0.
+        running = carry.reason == Reason.RUNNING.value
+        accept, controller = controller.judge(
+            self.method, sizes, swallowed, end - start, end == limit, running
+        )
+        reached, tangents = jax.tree.map(
+            lambda new, old: jnp.where(accept, new, old), (after, tangents), (point, carry.tangents)
+        )
+        reason = controller.failure(reached.elapsed, jnp.isfinite(after.y).all(), self.max_steps)
+        reason = jnp.where(accept & (end >= problem.breakpoints[-1]), Reason.DONE.value, reason)
+        return _Carry(
+            reached,
+            tangents,
+            controller,
+            jnp.where(running, reason, carry.reason),
+            put(carry.segments, *saved[1:]) if saved else None,
+            carry.tape and carry.tape.write(index, point, carry.controller.size, end == limit),
+        )
 
-        A stiff or algebraic variable ends every step on its constraint, however long the step, so
-        the method's own estimate says nothing about the values in between.
-        """
-        start, size = point.elapsed, end - point.elapsed
-        # An algebraic variable may jump at a stop. That may shorten steps, but not stall them.
+    def _dense_error(
+        self, problem: Problem, before: Point, after: Point, step: Step
+    ) -> tuple[Any, Any]:
+        if not (self.method.implicit and self.saves_inside(problem)):
+            return None, None
+        start, end = before.elapsed, after.elapsed
         margin = control.resolved_size(start)
-        inside = (problem.saves > start + margin) & (problem.saves < end)
-        read = (inside.any() | self.keep_all) & (size > margin)
+        slot = jnp.minimum(count_up_to(problem.saves, start + margin), len(problem.saves) - 1)
+        read = ((row(problem.saves, slot) < end) | self.keep_all) & (end - start > margin)
 
-        def measure() -> Array:
-            system, h = self.system(problem, start), problem.direction * size
-            gap = dense.correction(system, problem.time(start), h, point.y, step)
-            return problem.error_size(gap, larger_end(point.y, step.increment))
+        def measure() -> tuple[Array, Array]:
+            # Any save time may have a tangent if the last one has.
+            lag = (
+                0
+                if self.keep_all
+                else problem.direction * tangent_of(problem.breakpoints[-1] - start)
+            )
+            system, h = self.system(problem, start), problem.direction * (end - start)
+            t, gamma = problem.time(start), self.method.gamma
+            return errors.of_dense_output(system, t, h, before.y, step, gamma, lag, problem.rtol)
 
-        error = jax.lax.cond(unvmap_max(read), measure, lambda: jnp.zeros_like(step.error[0]))
-        return jnp.where(read & jnp.isfinite(error), error, 0)
+        return where_needed(read, measure, (rows_of(before.y, 2), rows_of(before.y, 3)))
 
-    def retake(self, problem: Problem, tape: Tape, index: Array, values: Values) -> Values:
-        # An idle member of a batch takes an empty step from its start, which is sure to be finite.
-        active = index < tape.steps
-        start, end = (jnp.where(active, row(tape.times, index + i), 0) for i in (0, 1))
-        y = jnp.where(active, values.y, problem.y0)
-        # Recorded times are constants, except for the user's own, which carry derivatives.
-        limit = self._limit(problem, start)
-        end = jnp.where(active & (end == limit), limit, end)
-        if problem.stops is not None:
-            stop = problem.stops.elapsed[count_up_to(problem.stops.elapsed, start) - 1]
-            start = jnp.where((start == stop) & (start > 0), stop, start)
-        step = self.step(problem, start, end, y)
-        saved = values.saved
-        if saved is not None:
-            slot = jnp.where(index > 0, count_up_to(problem.saves, start), 0)
-            passes = active & (count_up_to(problem.saves, end) > slot)
-            segment = jnp.where(passes, dense.segment(start, end, y, step), 0)
-            saved = add(saved, slot, segment)
-        return Values(values.y + jnp.where(active, step.increment, 0), saved)
+    def _jacobian_error(self, problem: Problem, before: Point, step: Step) -> Array | None:
+        if not (self.method.implicit and self.equation.jacobian_in_doubt):
+            return None
+        system, t = self.system(problem, before.elapsed), problem.time(before.elapsed)
+        lost = errors.of_jacobian(problem, system, t, before.y, step)
+        return problem.error_size(jax.lax.stop_gradient(lost), jnp.abs(before.y))
+
+    def first_point(self, problem: Problem, differentiated: bool) -> Point:
+        point = super().first_point(problem, differentiated)
+        shifts = differentiated and self.shifts
+        return point._replace(shift=Shift(point.elapsed, point.elapsed) if shifts else None)
+
+    @property
+    def shifts(self) -> bool:
+        """Whether the steps move with a perturbation. Transitions that fast need a stiff method."""
+        return self.method.implicit and self.equation.may_shift
+
+    def breakpoints(self, problem: Problem) -> Array:
+        span = problem.saves[-1:]
+        if self.saves_inside(problem):
+            span = jnp.where(span > 0, span, _EMPTY_SPAN)
+        if problem.stops is None:
+            return span
+        stops = problem.stops.elapsed
+        return jnp.concatenate([jnp.where(stops < span, stops, span), span])
+
+    def next_breakpoint(self, problem: Problem, point: Point, index: Array) -> Array:
+        if problem.stops is None:
+            return jnp.int32(0)
+        return count_up_to(problem.stops.elapsed, point.elapsed)
+
+    def most_steps(self, problem: Problem) -> int:
+        return self.max_steps
+
+    def end_of(self, point: Point, index: Array, limit: Array, tape: Any) -> Array:
+        return tape.end(index, point.elapsed, limit)
+
+    def blank(self, problem: Problem) -> Array | None:
+        if not self.saves_inside(problem):
+            return None
+        rows = self.max_steps if self.keep_all else len(problem.saves)
+        width = dense.width(self.method.dense_rows, len(problem.y0))
+        segments = jax.ShapeDtypeStruct((rows + 1, width), problem.y0.dtype)
+        check_fits(
+            segments,
+            "the dense output",
+            "Lower max_steps." if self.keep_all else "Save at fewer ts.",
+        )
+        return jnp.zeros(segments.shape, segments.dtype)
+
+    def to_save(
+        self, problem: Problem, index: Array, before: Point, after: Point, step: Step
+    ) -> tuple[Array, Array, Array]:
+        segment = dense.segment(before.elapsed, after.elapsed, before.y, step)
+        if self.keep_all:
+            return jnp.bool_(True), index, segment
+        slot = jnp.where(index > 0, count_up_to(problem.saves, before.elapsed), 0)
+        first = row(problem.saves, jnp.minimum(slot, len(problem.saves) - 1))
+        return first <= after.elapsed, slot, segment
 
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
         reached = (problem.saves <= report.elapsed) & (report.accepted > 0)
@@ -254,18 +218,9 @@ class Adaptive(Stepper):
         times = jnp.where(reached, problem.saves, 0)
         return jax.vmap(dense.evaluate, (0, 0, None))(segments, times, len(problem.y0)), reached
 
-    def _interpolates(self, problem: Problem) -> bool:
+    def sequential_vmap(self, size: int) -> bool:
+        # A member's matrices then stay in the cache, and none waits for the slowest.
+        return self.method.implicit and size >= 12
+
+    def saves_inside(self, problem: Problem) -> bool:
         return self.keep_all or len(problem.saves) > 1
-
-    def _span(self, problem: Problem) -> Array:
-        span = problem.saves[-1]
-        return jnp.where(span > 0, span, _EMPTY_SPAN) if self._interpolates(problem) else span
-
-    def _limit(self, problem: Problem, elapsed: Array) -> Array:
-        """The next time that a step must land on."""
-        span = self._span(problem)
-        if problem.stops is None:
-            return span
-        ahead = jnp.pad(problem.stops.elapsed, (0, 1), constant_values=jnp.inf)
-        stop = ahead[count_up_to(problem.stops.elapsed, elapsed)]
-        return jnp.where(stop < span, stop, span)

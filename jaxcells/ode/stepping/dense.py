@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.ode.methods.base import Step
-from jaxcells.ode.system import System
 
 
 def segment(start: Array, end: Array, y: Array, step: Step) -> Array:
@@ -13,6 +12,11 @@ def segment(start: Array, end: Array, y: Array, step: Step) -> Array:
     return jnp.concatenate(
         [start[None], (end - start)[None], y, step.increment, step.dense.ravel()]
     )
+
+
+def width(dense_rows: int, size: int) -> int:
+    """The length of a row, for a method's `dense_rows` and a state of this size."""
+    return 2 + (2 + dense_rows) * size
 
 
 def is_written(segments: Array) -> Array:
@@ -27,26 +31,14 @@ def evaluate(segment: Array, elapsed: Array, size: int) -> Array:
     return polynomial(y, increment, coefficients, theta)
 
 
+def velocity(segment: Array, elapsed: Array, size: int) -> Array:
+    """The derivative of `evaluate` in the elapsed time."""
+    return jax.jvp(lambda e: evaluate(segment, e, size), (elapsed,), (jnp.ones_like(elapsed),))[1]
+
+
 def polynomial(y: Array, increment: Array, coefficients: list[Array], theta: Array) -> Array:
     """The state at the fraction `theta` of a step; see `Step`."""
     inner = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         inner = coefficient + theta * inner
     return y + theta * (increment + (1 - theta) * inner)
-
-
-def correction(system: System, t: Array, h: Array, y: Array, step: Step) -> Array:
-    """An estimate of the size of the polynomial's error: its defect, through (M − hJ/4)⁻¹.
-
-    It takes two points, since the error may change sign in the middle of the step.
-    """
-    solve = system.solver(t, y, h / 4)
-
-    def curve(theta: Array) -> Array:
-        return polynomial(y, step.increment, list(step.dense), theta)
-
-    def at(theta: Array) -> Array:
-        value, slope = jax.jvp(curve, (theta,), (jnp.ones_like(theta),))
-        return solve(system.rhs(t + theta * h, value), -slope / 4)
-
-    return jnp.abs(jax.lax.map(at, jnp.array([0.3, 0.8], h.dtype))).max(0)

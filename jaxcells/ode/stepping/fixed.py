@@ -1,14 +1,18 @@
 """The fixed stepper: equal steps between save times, with no control of the error."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.core.placement import vary, varying_axes
-from jaxcells.ode.problem import Problem, Stepper, Tape, Values, add, put, row
+from jaxcells.ode.indexing import put, row, rows_of
+from jaxcells.ode.methods.base import Step
+from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Reason, Report, growth
+from jaxcells.ode.stepping.stepper import Point, Stepper, Values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,60 +21,68 @@ class Fixed(Stepper):
 
     steps: int
 
-    @property
-    def chunk(self) -> int:
-        return 1
+    def breakpoints(self, problem: Problem) -> Array:
+        return _ends(problem)[0]
+
+    def next_breakpoint(self, problem: Problem, point: Point, index: Array) -> Array:
+        return index // self.steps
+
+    def most_steps(self, problem: Problem) -> int:
+        return problem.breakpoints.shape[-1] * self.steps
+
+    def end_of(self, point: Point, index: Array, limit: Array, tape: Any = None) -> Array:
+        left = self.steps - index % self.steps
+        size = (limit - point.elapsed) / left.astype(limit.dtype)
+        return jnp.where(left == 1, limit, point.elapsed + size)
+
+    def blank(self, problem: Problem) -> Array:
+        return rows_of(problem.y0, len(problem.breakpoints))
+
+    def to_save(
+        self, problem: Problem, index: Array, before: Point, after: Point, step: Step
+    ) -> tuple[Array, Array, Array]:
+        return index % self.steps == self.steps - 1, index // self.steps, after.y
 
     def solve(
-        self, problem: Problem, perturbed: Problem | None
-    ) -> tuple[Values, Report, Tape | None]:
-        knots, y0 = _knots(problem)[0], problem.y0
-        intervals = len(knots) - 1
+        self, problem: Problem, probe: Any = None, tape: Any = None
+    ) -> tuple[Values, Report, Any]:
+        def take(index: Array, carry: Any) -> Any:
+            point, saved, tape = carry
+            limit = row(problem.breakpoints, self.next_breakpoint(problem, point, index))
+            taken = self.advance(problem, point, self.end_of(point, index, limit), limit)
+            _, slot, value = self.to_save(problem, index, *taken)
+            return taken[1], put(saved, slot, value), tape and tape.write(index, point, limit, True)
 
-        def take(carry: Values, index: Array) -> tuple[Values, Array | None]:
-            y = carry.y + self.step(problem, *self._ends(knots, index), carry.y).increment
-            saved = put(carry.saved, index // self.steps, y)
-            return Values(y, saved), None if perturbed is None else carry.y
-
-        first = vary(Values(y0, jnp.zeros((intervals, len(y0)), y0.dtype)), varying_axes(problem))
-        values, states = jax.lax.scan(
-            take, first, jnp.arange(intervals * self.steps, dtype=jnp.int32)
+        first = self.first_point(problem, tape is not None), self.blank(problem), tape
+        (point, saved, tape), _ = jax.lax.scan(
+            lambda carry, index: (take(index, carry), None),
+            vary(first, varying_axes(problem)),
+            jnp.arange(self.most_steps(problem), dtype=jnp.int32),
         )
 
         reason = self.check_start(problem)
         started = reason == Reason.RUNNING.value
         # A state that is not finite stays so, which makes this the number of leading good rows.
-        done = jnp.where(started, jnp.isfinite(values.saved).all(1).sum(dtype=jnp.int32), 0)
-        ending = jnp.where(done == intervals, Reason.DONE.value, Reason.FIXED_STEP.value)
-        reason, accepted = jnp.where(started, ending, reason), done * self.steps
-        report = Report(reason, accepted, 0 * done, knots[done], growth(y0, y0))
-        tape = None if states is None else Tape(jnp.where(report.ok, accepted, 0), None, states)
-        return values, report, tape
-
-    def retake(self, problem: Problem, tape: Tape, index: Array, values: Values) -> Values:
-        active = index < tape.steps
-        start, end = (jnp.where(active, time, 0) for time in self._ends(_knots(problem)[0], index))
-        increment = self.step(
-            problem, start, end, jnp.where(active, values.y, problem.y0)
-        ).increment
-        y = values.y + jnp.where(active, increment, 0)
-        ends_interval = active & (index % self.steps == self.steps - 1)
-        return Values(y, add(values.saved, index // self.steps, jnp.where(ends_interval, y, 0)))
+        done = jnp.where(started, jnp.isfinite(saved).all(1).sum(dtype=jnp.int32), 0)
+        ending = jnp.where(done == len(saved), Reason.DONE.value, Reason.FIXED_STEP.value)
+        elapsed = jnp.pad(problem.breakpoints, (1, 0))[done]
+        report = Report(
+            jnp.where(started, ending, reason),
+            done * self.steps,
+            0 * done,
+            elapsed,
+            growth(problem.y0, problem.y0),
+            0 * elapsed,
+        )
+        return Values(point.y, saved), report, tape
 
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
-        rows = _knots(problem)[1]
+        rows = _ends(problem)[1]
         return values.saved[rows], rows < report.accepted // self.steps
 
-    def _ends(self, knots: Array, index: Array) -> tuple[Array, Array]:
-        interval, part = jnp.divmod(index, self.steps)
-        left, right = row(knots, interval), row(knots, interval + 1)
-        size = (right - left) / self.steps
-        start = left + part.astype(knots.dtype) * size
-        return start, jnp.where(part == self.steps - 1, right, start + size)
 
-
-def _knots(problem: Problem) -> tuple[Array, Array]:
-    """The ends of the intervals, from 0 on, and which interval ends at each save."""
+def _ends(problem: Problem) -> tuple[Array, Array]:
+    """The ends of the intervals, and which interval ends at each save."""
     ends, rows = problem.saves, jnp.arange(len(problem.saves))
     if problem.stops is not None:
         stops, span = problem.stops.elapsed, ends[-1]
@@ -79,4 +91,4 @@ def _knots(problem: Problem) -> tuple[Array, Array]:
         )
         order = jnp.argsort(jax.lax.stop_gradient(ends))
         ends, rows = ends[order], jnp.argsort(order)[rows]
-    return jnp.pad(ends, (1, 0)), rows
+    return ends, rows

@@ -1,0 +1,98 @@
+"""What is kept of a solve in order to take its accepted steps again."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.core.types import DType
+from jaxcells.ode.indexing import put, row, rows_of
+from jaxcells.ode.stepping.stepper import Point
+
+_SHORT = 128
+# A tape has room for every step that is allowed, used or not, and a sequence keeps one for each of
+# its solves. So step sizes are rounded down to their leading 16 bits, by at most 3%.
+_LANDS = 0  # in place of the size of a step that ends on a breakpoint
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """The steps in blocks, of which only the first point is kept.
+
+    The first `head` blocks have one step, so a short solve recomputes nothing on the way back. The
+    others have `length` steps, so the memory for a long one grows like the root of its steps.
+    """
+
+    steps: int
+    head: int
+
+    @classmethod
+    def of(cls, steps: int, size: int) -> "Blocks":
+        """The blocks for at most so many steps of a state of this size."""
+        return cls(steps, steps if steps <= _SHORT else min(max(512 // size, 16), steps))
+
+    @property
+    def length(self) -> int:
+        """The steps in each later block."""
+        return 4 * math.isqrt(self.steps - self.head) + 1
+
+    def before(self, index: Array) -> Array:
+        """How many blocks start before step `index`."""
+        return jnp.minimum(index, self.head) + -(-jnp.maximum(index - self.head, 0) // self.length)
+
+    def first(self, block: Array) -> Array:
+        """The step that a block starts with."""
+        return jnp.minimum(block, self.head) + jnp.maximum(block - self.head, 0) * self.length
+
+    @property
+    def count(self) -> int:
+        """The number of blocks."""
+        return self.head - (self.head - self.steps) // self.length
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tape:
+    """The size of every step, and the point that each block starts from."""
+
+    blocks: Blocks
+    steps: Array  # 0 if the solve failed
+    sizes: Array
+    points: Point
+
+    @classmethod
+    def blank(cls, blocks: Blocks, point: Point) -> "Tape":
+        """A tape for points like this one. Each buffer has a spare row for a finished solve."""
+        sizes = jnp.zeros_like(point.elapsed, jnp.uint16, shape=blocks.steps + 1)
+        return cls(blocks, jnp.int32(0), sizes, rows_of(point, blocks.count + 1))
+
+    @staticmethod
+    def rounded(size: Array) -> Array:
+        """The longest step that can be recorded, up to `size`."""
+        return _unpacked(_packed(size), size.dtype)
+
+    def write(self, index: Array, point: Point, size: Array, lands: Array) -> "Tape":
+        """Record an attempt at step `index`. What is not to be kept is overwritten later."""
+        sizes = put(self.sizes, index, jnp.where(lands, _LANDS, _packed(size)))
+        points = put(self.points, self.blocks.before(index), point._replace(slope=None))
+        return Tape(self.blocks, self.steps, sizes, points)
+
+    def end(self, index: Array, start: Array, limit: Array) -> Array:
+        """Where step `index` ended. It has no tangent."""
+        packed = row(self.sizes, index)
+        end = jnp.where(packed == _LANDS, limit, start + _unpacked(packed, start.dtype))
+        return jax.lax.stop_gradient(end)
+
+
+def _packed(size: Array) -> Array:
+    """The 16 bits that follow the sign."""
+    bits = 8 * size.dtype.itemsize
+    return (jax.lax.bitcast_convert_type(size, f"uint{bits}") >> (bits - 17)).astype(jnp.uint16)
+
+
+def _unpacked(packed: Array, dtype: DType) -> Array:
+    bits = 8 * dtype.itemsize
+    return jax.lax.bitcast_convert_type(packed.astype(f"uint{bits}") << (bits - 17), dtype)
