@@ -96,3 +96,16 @@ def test_a_tolerance_beyond_float32_warns_and_solves():
     with pytest.warns(UserWarning, match="x64"):
         sol = jc.solve(robertson, jnp.array([1.0, 0, 0]), [0, 40], rtol=1e-8, atol=1e-10)
     assert_allclose(sol.ys[-1], [0.7158271, 9.185535e-6, 0.2841637], rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": jc.Tsit5(), "fixed_steps": 4}], ids=str)
+def test_times_too_large_for_the_dtype_to_resolve(options):
+    def run(origin, period, span):
+        ts = origin + np.array([0, 0.5, 1]) * span
+        f = lambda t, y, a: jnp.cos((t - a[0]) / a[1])  # noqa: E731
+        return jc.solve(f, 0.0, ts, (origin, period), **options).ys
+
+    for span in (60, 6000):
+        with pytest.raises(jc.SolveError, match="BAD_TIMES.*Shift the origin"):
+            run(1.7e9, 10.0, span)
+    assert_allclose(run(1e4, 10.0, 60), 10 * np.sin([0, 3, 6]), atol=2e-2)

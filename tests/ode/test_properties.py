@@ -84,6 +84,9 @@ def worst_error(name, method, mode, regime, seed, rtol):
     # Nor is a small entry asked to be within less than one tolerance of such a term.
     sizes = abs(expected).max(0)
     sizes = np.where(sizes < 1e-12, 1, np.maximum(sizes, 1 / TOLERANCES))
+    # An input that is 0 shows no unit, so atol applies to a change of 1 in it.
+    unit = np.where(draw.x == 0, np.maximum(draw.input_units, 1), 1)
+    sizes = np.maximum(sizes, functools.reduce(np.multiply.outer, [unit] * order, ATOL_SHARE))
     errors = abs(got - expected) / (rtol * sizes)
     return errors.max(), list(map(int, np.unravel_index(errors.argmax(), errors.shape)))
 

@@ -72,3 +72,23 @@ def test_an_algebraic_variable_jumps_at_a_stop():
 def test_a_stop_that_is_not_finite():
     with pytest.raises(jc.SolveError, match="BAD_TIMES"):
         jc.solve(pulse, 1.0, TS, EDGES, stops=[np.nan])
+
+
+@pytest.mark.parametrize("method", [jc.Rosenbrock23(), jc.Rodas4(), jc.Rodas5P()], ids=repr)
+def test_every_method_restarts_a_dae_at_a_stop(method):
+    def solved(level):
+        return jc.solve(
+            lambda t, y, level: jnp.stack([y[1], jnp.where(t < 1, 1, level) - y[0] - 2 * y[1]]),
+            np.array([0, 0.5]),
+            [0, 1, 1.01, 2],
+            level,
+            stops=[1.0],
+            mass_matrix=np.diag([1.0, 0]),
+            method=method,
+        ).ys[1:]
+
+    def exact(level):
+        charge = level + (1 - np.exp(-0.5) - level) * np.exp(-np.array([0, 0.01, 1]) / 2)
+        return jnp.stack([charge, (jnp.array([1, level, level]) - charge) / 2], 1)
+
+    assert_allclose(jax.jvp(solved, (3.0,), (1.0,)), jax.jvp(exact, (3.0,), (1.0,)), atol=3e-3)
