@@ -36,12 +36,14 @@ from jaxcells.layers.recurrence import Recurrence
 from jaxcells.linalg.jacobian import jacobian
 from jaxcells.linalg.kron import kron_matvec
 from jaxcells.ode.adjoint import InterpolatingAdjoint
+from jaxcells.ode.events import Event, Jumps
+from jaxcells.ode.extended import ExtendedSolution
 from jaxcells.ode.methods.rodas4 import Rodas4
 from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.methods.rosenbrock23 import Rosenbrock23
 from jaxcells.ode.methods.tsit5 import Tsit5
 from jaxcells.ode.solve import solve
-from jaxcells.ode.status import SolveError, Status
+from jaxcells.ode.status import Solution, SolveError, Status
 
 __version__ = "0.1.0"
 
@@ -57,11 +59,14 @@ __all__ = [
     "CoRNNCell",
     "Dense",
     "Dropout",
+    "Event",
+    "ExtendedSolution",
     "Field",
     "GRUCell",
     "GRUDCell",
     "IndRNNCell",
     "InterpolatingAdjoint",
+    "Jumps",
     "KroneckerCell",
     "LEMCell",
     "LRUCell",
@@ -83,6 +88,7 @@ __all__ = [
     "Rodas5P",
     "Rosenbrock23",
     "SLSTMCell",
+    "Solution",
     "SolveError",
     "Status",
     "Tsit5",

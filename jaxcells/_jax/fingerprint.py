@@ -29,13 +29,14 @@ def fingerprint(jaxpr: Any, rules: tuple[Hashable, ...] = ()) -> Hashable:
 
     inputs = tuple(map(atom, (*jaxpr.constvars, *jaxpr.invars)))
     equations = tuple(
-        (eqn.primitive, tuple(map(atom, (*eqn.invars, *eqn.outvars))), _parameters(eqn, rules))
+        (eqn.primitive, tuple(map(atom, (*eqn.invars, *eqn.outvars))), parameters(eqn, rules))
         for eqn in jaxpr.eqns
     )
     return inputs, equations, tuple(map(atom, jaxpr.outvars))
 
 
-def _parameters(eqn: Any, rules: tuple[Hashable, ...]) -> Hashable:
+def parameters(eqn: Any, rules: tuple[Hashable, ...] = ()) -> Hashable:
+    """The fingerprint of an equation's parameters."""
     if eqn.primitive.name in CUSTOM_RULES:
         return _with_derivative(eqn, rules)
     return tuple((name, _parameter(value, rules)) for name, value in sorted(eqn.params.items()))

@@ -6,27 +6,35 @@ function whose globals have changed is never mistaken for its former self.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 from jax import Array
 
 from jaxcells._jax.fingerprint import fingerprint
+from jaxcells._jax.graph import Graph
 from jaxcells._jax.jaxprs import Interpreter, Rule, opened, primitives
 from jaxcells._jax.meshes import on_this_mesh
+from jaxcells._jax.switches import Reading, Switches
 from jaxcells._jax.traits import Traits
 from jaxcells._jax.values import PyTree, explicit_mesh
 
+Rules: TypeAlias = Mapping[str, Rule]
+
 
 class Program:
-    """`function(args, t, y)` as `program(constants, t, y)`."""
+    """`function(args, *inputs)` as `program(constants, *inputs)`. The last inputs are t and y."""
 
     def __init__(
-        self, function: Callable[..., PyTree], args: list[Array], t: Any, y: Any, pool: list[Any]
+        self,
+        function: Callable[..., PyTree],
+        args: list[Array],
+        inputs: Sequence[Any],
+        pool: list[Any],
     ) -> None:
         """Trace `function`, adding its arguments and closed-over arrays to `pool`, once each."""
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(args, t, y)
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(args, *inputs)
         self.structure: Any = jax.tree.structure(shapes)
         self.explicit = explicit_mesh((closed.consts, args)) is not None
         self.uses = tuple(_position(pool, value) for value in (*closed.consts, *args))
@@ -46,23 +54,45 @@ class Program:
         """The names of the primitives that it uses."""
         return primitives(self._jaxpr)
 
-    def __call__(
+    @functools.cached_property
+    def switches(self) -> Callable[[frozenset[Hashable]], Switches]:
+        """The switches that some of "t", "y" and the constants, by position, can move."""
+        return functools.cache(
+            functools.partial(Switches, Graph(self._jaxpr, [*self.uses, "t", "y"]))
+        )
+
+    def __call__(self, constants: Sequence[Array], *inputs: Array, rules: Rules) -> PyTree:
+        """Evaluate the function, with `rules` in place of the primitives of those names."""
+        values = [*(constants[index] for index in self.uses), *inputs]
+        return self.structure.unflatten(self._evaluate(self._needed(rules), *values))
+
+    def read(
         self,
+        moving: frozenset[Hashable],
         constants: Sequence[Array],
         t: Array,
         y: Array,
-        rules: Mapping[str, Rule] | None = None,
-    ) -> PyTree:
-        """Evaluate the function, with `rules` in place of the primitives of those names."""
+        forced: Any,
+        rules: Rules,
+    ) -> Reading:
+        """Evaluate the function with its switches; see `Switches.read`."""
         values = [*(constants[index] for index in self.uses), t, y]
-        rules = {name: rule for name, rule in (rules or {}).items() if name in self.primitives}
-        return self.structure.unflatten(self._evaluate(frozenset(rules.items()), *values))
+        return self._read(self._needed(rules), moving, values, forced)
+
+    def _needed(self, rules: Rules) -> Any:
+        return frozenset((name, rule) for name, rule in rules.items() if name in self.primitives)
+
+    def _interpreter(self, rules: Any) -> Interpreter:
+        return (on_this_mesh if self.explicit else Interpreter)(dict(rules))
 
     # A solve evaluates the function in many places. This way JAX traces and differentiates it once.
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def _evaluate(self, rules: frozenset[tuple[str, Rule]], *values: Array) -> list[Array]:
-        interpreter = (on_this_mesh if self.explicit else Interpreter)(dict(rules))
-        return interpreter.evaluate(self._jaxpr, *values)
+    def _evaluate(self, rules: Any, *values: Array) -> list[Array]:
+        return self._interpreter(rules).evaluate(self._jaxpr, *values)
+
+    @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+    def _read(self, rules: Any, moving: Any, values: list[Array], forced: Any) -> Reading:
+        return self.switches(moving).read(self._interpreter(rules), values, forced)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key

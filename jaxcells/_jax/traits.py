@@ -13,7 +13,8 @@ from jaxcells._jax.slopes import OPAQUE, SINGULAR
 
 Sources: TypeAlias = frozenset[str]  # some of "t" and "y"
 
-_JUMPS = frozenset({"lt", "le", "gt", "ge", "sign", "floor", "ceil", "round", "rem"})
+COMPARISONS = frozenset({"lt", "le", "gt", "ge", "lt_to", "le_to"})
+_JUMPS = COMPARISONS | {"sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
 _CALLS = ("jit", "closed_call", "remat2", *CUSTOM_RULES)
 
 
@@ -50,7 +51,7 @@ def _follow(jaxpr: Any, inputs: Sequence[Sources], found: dict[str, Sources]) ->
         for kind in _kinds(eqn):
             found[kind] |= joint
         results = [joint] * len(eqn.outvars)
-        for inner in jaxprs_in_params(eqn.params):
+        for inner in () if is_declared(eqn) else jaxprs_in_params(eqn.params):
             if eqn.primitive.name in _CALLS:
                 results = _follow(inner, args, found)
             else:
@@ -61,7 +62,7 @@ def _follow(jaxpr: Any, inputs: Sequence[Sources], found: dict[str, Sources]) ->
 
 def _kinds(eqn: Any) -> Iterator[str]:
     name = eqn.primitive.name
-    if name in _JUMPS or (name == "convert_element_type" and _truncates(eqn)):
+    if is_jump(eqn):
         yield "jump"
     if name in SINGULAR:
         yield "singularity"
@@ -73,9 +74,27 @@ def _kinds(eqn: Any) -> Iterator[str]:
         yield "one_way"
 
 
-def _truncates(eqn: Any) -> bool:
-    before, after = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
-    return jnp.issubdtype(before, jnp.floating) and jnp.issubdtype(after, jnp.integer)
+def is_jump(eqn: Any) -> bool:
+    """Whether an equation makes a step function of real numbers."""
+    name = eqn.primitive.name
+    truncates = name == "convert_element_type" and jnp.issubdtype(
+        eqn.outvars[0].aval.dtype, jnp.integer
+    )
+    return (name in _JUMPS or truncates) and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)
+
+
+def jumps_within(jaxpr: Any) -> bool:
+    """Whether a jaxpr has such an equation, outside custom derivatives and declared knots."""
+    return any(
+        is_jump(eqn) or any(map(jumps_within, jaxprs_in_params(eqn.params)))
+        for eqn in opened(jaxpr).eqns
+        if eqn.primitive.name not in CUSTOM_RULES and not is_declared(eqn)
+    )
+
+
+def is_declared(eqn: Any) -> bool:
+    """Whether an equation looks a time up among the knots of a `Path`, which become stops."""
+    return eqn.primitive.name == "jit" and eqn.params["name"] == "jaxcells_knots"
 
 
 def is_jaxs_own(eqn: Any) -> bool:

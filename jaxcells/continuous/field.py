@@ -15,7 +15,7 @@ from jaxcells.core.checks import check_array
 from jaxcells.core.placement import common_dtype
 from jaxcells.core.stateful import Stateful, input_for
 from jaxcells.core.types import Params, State
-from jaxcells.ode.equation import StructuredFunction
+from jaxcells.ode.tracing import StructuredFunction
 
 
 class Field(Stateful):

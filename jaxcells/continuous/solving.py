@@ -24,7 +24,7 @@ Options: TypeAlias = tuple[tuple[str, Any], ...]
 _DEFAULTS = {
     name: parameter.default
     for name, parameter in inspect.signature(solve).parameters.items()
-    if parameter.kind is parameter.KEYWORD_ONLY
+    if parameter.kind is parameter.KEYWORD_ONLY and name not in ("events", "max_events", "dense")
 }
 _ARRAYS = ("atol", "stops", "mass_matrix", "jac_sparsity")
 

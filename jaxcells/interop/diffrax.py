@@ -14,10 +14,11 @@ from jaxcells.core.placement import common_dtype, real_dtype, varying_axes, wide
 from jaxcells.core.types import PyTree
 from jaxcells.interop.extras import require
 from jaxcells.linalg.ravel import Layout
-from jaxcells.ode.equation import Equation, StructuredFunction, trace_equation
+from jaxcells.ode.equation import Equation
 from jaxcells.ode.methods.base import Step
 from jaxcells.ode.methods.rosenbrock import Rosenbrock
 from jaxcells.ode.stepping import dense
+from jaxcells.ode.tracing import StructuredFunction, trace_equation
 
 if TYPE_CHECKING:
     import diffrax

@@ -1,39 +1,33 @@
-"""From the user's `f(t, y, args)` on pytrees to an equation on real vectors."""
+"""An equation on real vectors: the traced functions, and the safeguards that they need."""
 
 import dataclasses
 import functools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxcells._jax import slopes
+from jaxcells._jax.jaxprs import Rule
 from jaxcells._jax.program import Program
-from jaxcells.core.checks import check_shape
-from jaxcells.core.placement import is_complex, vary, varying_axes
-from jaxcells.core.types import DType, PyTree
+from jaxcells._jax.switches import Reading, Switches
 from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.jacobian import matrix_of
-from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.structured import DenseJacobian
 from jaxcells.ode.stepping.shift import ONSET, ONSET_IF_DRIVEN
 from jaxcells.ode.system import System, and_dfdt
 
 
-class StructuredFunction(ABC):
-    """A right-hand side that may know its own Jacobian."""
+class Effect(NamedTuple):
+    """An `Event`, which has a condition, or `Jumps`, which have a number."""
 
-    @abstractmethod
-    def __call__(self, t: Array, y: PyTree, args: Any) -> PyTree:
-        """dy/dt."""
-
-    @abstractmethod
-    def jacobian(self, t: Array, y: PyTree, args: Any) -> Any:
-        """∂f/∂y as one of `linalg.structured`, or None to leave it to forward mode."""
+    change: Program | None  # of (i, t, y)
+    condition: Program | None = None
+    direction: int = 0
+    terminal: bool = False
+    jumps: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,26 +38,66 @@ class Equation:
     jacobian: Program | None
     sparsity: Sparsity | None
     users_jacobian: bool = False
+    effects: tuple[Effect, ...] = ()
+    moving: frozenset[Hashable] = frozenset()  # what has tangents: "t", "y", constants by position
     forward_mode: bool = False  # whether forward mode must pass through a `custom_vjp`
 
     def bind(self, constants: Sequence[Array]) -> System:
         """The system for these values of the constants."""
-        singular = bool(self.rhs.primitives & slopes.SINGULAR)
-        forward = slopes.FORWARD if self.forward_mode else {}
         rhs, tame = (
-            functools.partial(self.rhs, constants, rules=(rules if singular else {}) | forward)
+            functools.partial(self.rhs, constants, rules=self._rules(self.rhs, rules))
             for rules in (slopes.EXACT, slopes.FINITE)
         )
+        given = self.jacobian and functools.partial(
+            self.jacobian, constants, rules=self._rules(self.jacobian, slopes.FINITE)
+        )
+        return _system(rhs, tame, given, self.sparsity)
 
-        def jacobian(t: Array, y: Array) -> Any:
-            given = self.jacobian and self.jacobian(constants, t, y, slopes.FINITE | forward)
-            found = given or DenseJacobian(
-                matrix_of(lambda y: tame(t, y), y, sparsity=self.sparsity)
-            )
-            # An infinite slope would make every stage 0: a step that stands still with no error.
-            return jax.tree.map(lambda part: jnp.where(jnp.isinf(part), 0, part), found)
+    def bind_forced(self, constants: Sequence[Array], forced: Array) -> System:
+        """The system with the modes of its switches overruled."""
 
-        return System(rhs, jacobian, functools.partial(and_dfdt, tame))
+        def rhs(t: Array, y: Array) -> Array:
+            return self.read(constants, t, y, forced).value
+
+        return _system(rhs, rhs, None, self.sparsity)
+
+    def read(self, constants: Sequence[Array], t: Array, y: Array, forced: Array | None) -> Reading:
+        """f with the levels and modes of its switches; see `Switches.read`."""
+        rules = self._rules(self.rhs, slopes.EXACT) | slopes.FORWARD
+        return self.rhs.read(self.moving, constants, t, y, forced, rules)
+
+    def conditions(self, constants: Sequence[Array], t: Array, y: Array) -> Array:
+        """The condition of each `Event`."""
+        programs = [effect.condition for effect in self.effects if effect.condition]
+        rules = (self._rules(program, slopes.EXACT) | slopes.FORWARD for program in programs)
+        return jnp.stack(
+            [p(constants, t, y, rules=r) for p, r in zip(programs, rules, strict=True)]
+        )
+
+    def effect(self, which: int, constants: Sequence[Array], i: Array, t: Array, y: Array) -> Array:
+        """The state after an effect."""
+        program = self.effects[which].change
+        assert program is not None
+        return program(constants, i, t, y, rules=self._rules(program, slopes.EXACT))
+
+    def _rules(self, program: Program, singular: Mapping[str, Rule]) -> dict[str, Rule]:
+        rules = dict(singular) if program.primitives & slopes.SINGULAR else {}
+        return rules | slopes.FORWARD if self.forward_mode else rules
+
+    @property
+    def has_events(self) -> bool:
+        """Whether an effect has a condition."""
+        return any(effect.condition for effect in self.effects)
+
+    @property
+    def switches(self) -> Switches:
+        """The switches of f that a tangent can move."""
+        return self.rhs.switches(self.moving)
+
+    @property
+    def has_switches(self) -> bool:
+        """Whether derivatives must allow for jumps of f."""
+        return bool(self.moving and self.rhs.traits.jump and self.switches.nodes)
 
     @property
     def jacobian_in_doubt(self) -> bool:
@@ -73,112 +107,47 @@ class Equation:
 
     @property
     def may_shift(self) -> bool:
-        """Whether derivatives are the same wherever steps end; see `stepping.shift`.
+        """Whether steps may follow a fast transition; see `stepping.shift`.
 
-        They are not if f jumps at a time, nor if a surrogate gradient stands for a jump. And
-        steps cannot move if f has no derivative in time.
+        That would spoil higher derivatives if f jumps at a time, and change a surrogate gradient
+        that stands for a jump. And steps cannot move if f has no derivative in time.
         """
         traits = self.rhs.traits
         return "t" not in traits.jump | traits.one_way and not (traits.jump and traits.own_rule)
+
+    @property
+    def switches_after_breaks(self) -> bool:
+        """Whether f may jump within the first step after a breakpoint or an event."""
+        traits, moving = self.rhs.traits, frozenset("ty" if self.has_events else "y")
+        return bool(traits.jump and "t" not in traits.one_way and self.rhs.switches(moving).nodes)
 
     @property
     def shift_onset(self) -> float:
         """How many times shorter than the longest a step must be for its end to move."""
         return ONSET_IF_DRIVEN if "t" in self.rhs.traits.result else ONSET
 
-    def for_probe(self, perturbed: Sequence[int]) -> "Equation":
-        """The equation to use while the constants at `perturbed` go in an arbitrary direction.
+    def differentiated(self, constants: Sequence[int], in_time: bool) -> "Equation":
+        """The equation while these constants have tangents, and perhaps the times of steps."""
+        time = ["t"] if in_time or self.has_events else []
+        return dataclasses.replace(self, moving=frozenset(["y", *time, *constants]))
+
+    def for_probe(self) -> "Equation":
+        """The equation to use while the moving constants go in an arbitrary direction.
 
         A given Jacobian with constants of its own would then stop being the Jacobian of `rhs`.
         """
-        own = self.jacobian and set(perturbed) & set(self.jacobian.uses) - set(self.rhs.uses)
+        own = self.jacobian and self.moving & set(self.jacobian.uses) - set(self.rhs.uses)
         return dataclasses.replace(self, jacobian=None if own else self.jacobian, forward_mode=True)
 
 
-def trace_equation(
-    f: Callable[..., PyTree],
-    jac: Callable[..., Array] | None,
-    sparsity: Sparsity | None,
-    args: PyTree,
-    layout: Layout,
-    dtype: DType,
-    axes: frozenset[str],
-    implicit: bool,
-) -> tuple[Equation, tuple[Array, ...]]:
-    """Trace `f`, and its Jacobian if one is given; return the equation and its constants."""
-    leaves, structure = jax.tree.flatten(args)
-    # Python's integers, flags and strings stay as they are, so that `f` can branch on them.
-    dynamic = [isinstance(v, jax.Array | np.ndarray | np.inexact | float | complex) for v in leaves]
-    arrays = [leaf for leaf, flag in zip(leaves, dynamic, strict=True) if flag]
-    axes |= varying_axes(arrays)
-    arrays = vary(arrays, axes)
+def _system(rhs: Callable[..., Array], tame: Any, given: Any, sparsity: Sparsity | None) -> System:
+    """`tame` is `rhs` with no infinite slope. `given`, or its result, may be None."""
 
-    def unpacked(function: Callable[..., Any], arrays: list[Array], t: Array, y: Array) -> Any:
-        values = iter(arrays)
-        filled = [next(values) if flag else v for v, flag in zip(leaves, dynamic, strict=True)]
-        return function(t, layout.unravel(y), jax.tree.unflatten(structure, filled))
-
-    def rhs(*inputs: Any) -> Array:
-        return vary(layout.ravel(_checked_slope(unpacked(f, *inputs), layout), dtype), axes)
-
-    def jacobian(*inputs: Any) -> Any:
-        if jac is None:
-            assert isinstance(f, StructuredFunction)
-            given = unpacked(f.jacobian, *inputs)
-        else:
-            given = DenseJacobian(real_matrix("the result of jac", unpacked(jac, *inputs), layout))
-        return jax.tree.map(lambda leaf: leaf.astype(dtype), given)
-
-    t, y = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((layout.size,), dtype)
-    if axes:
-        t, y = vary((jnp.zeros(t.shape, dtype), jnp.zeros(y.shape, dtype)), axes)
-    pool: list[Array] = []
-    given = implicit and (jac is not None or isinstance(f, StructuredFunction))
-    equation = Equation(
-        Program(rhs, arrays, t, y, pool),
-        Program(jacobian, arrays, t, y, pool) if given else None,
-        sparsity,
-        users_jacobian=jac is not None,
-    )
-    if varying_axes(pool) - axes:  # A closed-over value varies inside shard_map, so y will too.
-        return trace_equation(
-            f, jac, sparsity, args, layout, dtype, axes | varying_axes(pool), implicit
+    def jacobian(t: Array, y: Array) -> Any:
+        found = (given and given(t, y)) or DenseJacobian(
+            matrix_of(lambda y: tame(t, y), y, sparsity=sparsity)
         )
-    if implicit and equation.rhs.traits.custom_vjp - ({"y"} if given else set()):
-        raise TypeError(
-            "solve: got a custom_vjp function of t or y in f; expected f to have forward mode, by "
-            "which a Rosenbrock method gets its Jacobian. Give the function a custom_jvp instead, "
-            "or use method=Tsit5() with reverse mode."
-        )
-    return equation, tuple(pool)
+        # An infinite slope would make every stage 0: a step that stands still with no error.
+        return jax.tree.map(lambda part: jnp.where(jnp.isinf(part), 0, part), found)
 
-
-def real_matrix(name: str, value: Any, layout: Layout) -> Array:
-    """Check a matrix over the state."""
-    matrix = jnp.asarray(value)
-    if is_complex(matrix):
-        raise TypeError(
-            f"solve: expected {name} to be real, got {matrix.dtype}. A matrix over a complex state "
-            "acts on the real parts, then the imaginary parts: A is [[Re A, -Im A], [Im A, Re A]]."
-        )
-    if layout.size == 1 and matrix.size == 1:
-        matrix = matrix.reshape(1, 1)
-    check_shape("solve", name, matrix, (layout.size, layout.size))
-    return matrix
-
-
-def _checked_slope(slope: PyTree, layout: Layout) -> PyTree:
-    got = Layout.of(slope)
-    if (got.structure, got.shapes) != (layout.structure, layout.shapes):
-        raise ValueError(
-            "solve: expected f to return the structure and shapes of y0, "
-            f"{layout.structure.unflatten(layout.shapes)}, "
-            f"got {got.structure.unflatten(got.shapes)}. "
-            "A list counts as a pytree of its items; jnp.array makes a vector of it."
-        )
-    if any(mine > theirs for mine, theirs in zip(got.complex, layout.complex, strict=True)):
-        raise TypeError(
-            "solve: expected f to return real values for a real y0, got complex ones. "
-            "y0 fixes the dtype, so make y0 complex."
-        )
-    return slope
+    return System(rhs, jacobian, functools.partial(and_dfdt, tame))

@@ -7,11 +7,16 @@ from jax import Array
 from jaxcells.core.types import PyTree
 
 
-def count_up_to(ascending: Array, value: Array) -> Array:
+def count_up_to(ascending: Array, value: Array, side: str = "right") -> Array:
     """How many entries are at most `value`."""
     method = "compare_all" if len(ascending) <= 64 else "scan"
     frozen = jax.lax.stop_gradient((ascending, value))
-    return jnp.searchsorted(*frozen, side="right", method=method).astype(jnp.int32)
+    return jnp.searchsorted(*frozen, side=side, method=method).astype(jnp.int32)
+
+
+def count_below(ascending: Array, value: Array) -> Array:
+    """How many entries are less than `value`."""
+    return count_up_to(ascending, value, "left")
 
 
 def row(buffers: PyTree, index: Array) -> PyTree:

@@ -44,3 +44,7 @@ class Mass(NamedTuple):
         weights = scale * (eye - self.algebraic) + self.algebraic
         solve = factor(self.matrix - weights @ jacobian, zeros)
         return lambda a, b: solve(weights @ a + self.matrix @ b)
+
+    def rate(self, jacobian: Array, f: Array, dfdt: Array) -> Array:
+        """dy/dt, from the differential equations and the derivative of the algebraic ones."""
+        return factor(self.matrix - self.algebraic @ jacobian)(f + self.algebraic @ (dfdt - f))

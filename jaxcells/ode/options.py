@@ -66,15 +66,31 @@ def check_function(f: Any) -> None:
             f"solve: expected a function f(t, y, args), got {f!r}. ode_function(field) makes one "
             "of a field, and Relaxation(cell) makes a field of a cell."
         )
-    check_callable("solve", f=f)
+    check_signature("solve", "f", f)
+
+
+def check_signature(owner: str, name: str, function: Any, *more: str) -> None:
+    """Require something that can be called with `t`, `y`, `args` and `more`."""
+    check_callable(owner, **{name: function})
     try:
-        signature = inspect.signature(f, follow_wrapped=False)
+        signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return
     try:
-        signature.bind("t", "y", "args")
+        signature.bind(*(names := ("t", "y", "args", *more)))
     except TypeError:
-        raise TypeError(f"solve: expected a function f(t, y, args), got f{signature}.") from None
+        raise TypeError(
+            f"{owner}: expected a function {name}({', '.join(names)}), got {name}{signature}."
+        ) from None
+
+
+def check_extensions(events: Any, max_events: Any, dense: Any, adjoint: Any) -> None:
+    """Check the options that make the solution an `ExtendedSolution`."""
+    check_count("solve", max_events=max_events)
+    check_flag("solve", dense=dense)
+    if adjoint is not None and (events is not None or dense):
+        name = "dense" if dense else "events"
+        raise ValueError(f"solve: got both adjoint and {name}; expected at most one of them.")
 
 
 def as_state(y0: PyTree) -> PyTree:

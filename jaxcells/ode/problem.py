@@ -12,7 +12,6 @@ from jax import Array
 
 from jaxcells.ode.indexing import count_up_to, row
 from jaxcells.ode.mass import Mass
-from jaxcells.ode.system import System
 
 
 class Stops(NamedTuple):
@@ -20,6 +19,14 @@ class Stops(NamedTuple):
 
     elapsed: Array
     times: Array
+
+
+class Schedule(NamedTuple):
+    """The times of all `Jumps`, in the order in which the solve meets them."""
+
+    elapsed: Array
+    source: Array  # which of the events
+    number: Array  # its i
 
 
 class Problem(NamedTuple):
@@ -36,6 +43,7 @@ class Problem(NamedTuple):
     rtol: Array
     atol: Array
     dt0: Array | None
+    jumps: Schedule | None = None
     breakpoints: Any = None  # the elapsed times that steps land on; see `Stepper.prepare`
 
     def time(self, elapsed: Array) -> Array:
@@ -57,10 +65,10 @@ class Problem(NamedTuple):
         last = jnp.maximum(count_up_to(self.stops.elapsed, elapsed) - 1, 0)
         return (elapsed == 0) | (elapsed == row(self.stops.elapsed, last))
 
-    def between_stops(self, system: System, elapsed: Array) -> System:
-        """The system, kept to the smooth piece that goes on from `elapsed`."""
+    def window(self, elapsed: Array) -> tuple[Array, Array] | None:
+        """The least and the greatest t of the smooth piece that goes on from `elapsed`."""
         if self.stops is None:
-            return system
+            return None
         times, passed = self.stops.times, count_up_to(self.stops.elapsed, elapsed)
         finfo = jnp.finfo(times.dtype)
 
@@ -72,4 +80,4 @@ class Problem(NamedTuple):
             return jnp.where(exists, time + inward * margin, -inward * jnp.inf)
 
         behind, ahead = edge(passed - 1, -1), edge(passed, 1)
-        return system.within(jnp.minimum(behind, ahead), jnp.maximum(behind, ahead))
+        return jnp.minimum(behind, ahead), jnp.maximum(behind, ahead)

@@ -1,7 +1,7 @@
 """`solve`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.values import concrete_or_none
-from jaxcells.core.placement import common_dtype, real_dtype, select, vary, varying_axes, widened
+from jaxcells.core.placement import common_dtype, real_dtype, vary, varying_axes, widened
 from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.ravel import Layout
@@ -19,17 +19,21 @@ from jaxcells.ode import options
 from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.autodiff.adjoint import with_adjoint
 from jaxcells.ode.autodiff.integrate import integrate
-from jaxcells.ode.equation import real_matrix, trace_equation
+from jaxcells.ode.events import Event, Jumps, as_events
+from jaxcells.ode.extended import in_two_terms
 from jaxcells.ode.mass import Mass
 from jaxcells.ode.memory import check_fits
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.problem import Problem
-from jaxcells.ode.status import Reason, Report, Solution, Stats, failure
+from jaxcells.ode.results import extended_solution, plain_solution
+from jaxcells.ode.status import Reason, Report, failure
 from jaxcells.ode.stepping.adaptive import Adaptive
 from jaxcells.ode.stepping.fixed import Fixed
+from jaxcells.ode.stepping.hybrid import Hybrid
 from jaxcells.ode.stepping.stepper import Stepper
-from jaxcells.ode.times import Times, elapsed_times, may_be_coarse, too_coarse
+from jaxcells.ode.times import Times, elapsed_times, may_be_coarse, too_coarse, with_equal_steps
+from jaxcells.ode.tracing import real_matrix, trace_equation
 
 
 def solve(
@@ -50,7 +54,10 @@ def solve(
     jac_sparsity: Any = None,
     adjoint: InterpolatingAdjoint | None = None,
     throw: bool = True,
-) -> Solution:
+    events: Event | Jumps | Sequence[Event | Jumps] | None = None,
+    max_events: int = 64,
+    dense: bool = False,
+) -> Any:
     """Solve M dy/dt = f(t, y, args) from y(ts[0]) = y0.
 
     `jvp`, `grad`, `hessian` and the rest all work, with respect to `y0`, `ts`, `args` and whatever
@@ -71,14 +78,19 @@ def solve(
             control of the error. The tolerances and `max_steps` then do not apply.
         max_steps: The most steps to accept.
         stops: Times where `f` jumps. Steps end there, and see `f` from their own side only.
+            `inf` pads.
         mass_matrix: A constant M, possibly singular (index 1). Default: the identity.
         jac: `jac(t, y, args)` gives ∂f/∂y as a matrix. It should be exact. Default: forward mode.
         jac_sparsity: A concrete boolean matrix, true wherever ∂f/∂y may be non-zero.
         adjoint: `InterpolatingAdjoint()` for the continuous adjoint, in reverse mode only.
         throw: Whether to raise on a failure. That is only possible outside `jit` and `vmap`.
+        events: An `Event`, a `Jumps`, or a list of these.
+        max_events: The most times that each `Event` may fire.
+        dense: Whether to keep every step, for `sol.evaluate(t)`.
 
     Returns:
-        A solution with `ts`, `ys`, `ok`, `status` and `stats`. Outputs that were not reached are
+        A `Solution`, or with `events` or `dense` an `ExtendedSolution`. Both have
+        `ts`, `ys`, `ok`, `status` and `stats`. Outputs that were not reached are
         NaN, and all derivatives of a failed solve are zero, so under `jit` or `vmap` check `ok`.
 
     Raises:
@@ -91,7 +103,11 @@ def solve(
     y0, ts = options.as_state(y0), options.as_times("ts", ts)
     layout, dtype = Layout.of(y0), widened(real_dtype(common_dtype(y0)))
     options.check_tolerances(rtol, atol, dtype, adaptive=fixed_steps is None)
-    times = elapsed_times(ts, None if stops is None else options.as_times("stops", stops), dtype)
+    options.check_extensions(events, max_events, dense, adjoint)
+    extended, events = dense or events is not None, as_events(events)
+    jumps = {k: event.times for k, event in enumerate(events) if isinstance(event, Jumps)}
+    stops = None if stops is None else options.as_times("stops", stops)
+    times = elapsed_times(ts, stops, dtype, jumps)
     if throw and concrete_or_none(times.good_times) == np.False_:
         report = Report(*jnp.array([Reason.BAD_TIMES.value, 0, 0, 0, 0, 0]))
         raise failure(report, concrete_or_none(times.origin), method, dtype)
@@ -106,20 +122,28 @@ def solve(
     arrays = y0, times, mass, rtol, atol, dt0
     with jax.default_matmul_precision("highest"):
         equation, constants = trace_equation(
-            f, jac, jac_sparsity, args, layout, dtype, varying_axes(arrays), method.implicit
+            f, jac, jac_sparsity, args, layout, dtype, varying_axes(arrays), method.implicit, events
         )
-        stepper: Stepper = (
-            Adaptive(equation, method, max_steps)
-            if fixed_steps is None
-            else Fixed(equation, method, fixed_steps)
-        )
-        plan = _Plan(
-            stepper, adjoint, dtype, "t" in equation.rhs.traits.result and may_be_coarse(times)
-        )
+        stepper: Stepper = Adaptive(equation, method, max_steps)
+        if extended:
+            # Only the steps that the error asks for count against max_steps.
+            landings = sum(map(len, jumps.values()))
+            if fixed_steps is not None:
+                landings += fixed_steps * (
+                    landings + len(ts) + (0 if stops is None else len(stops))
+                )
+            stepper = Hybrid(equation, method, max_steps + landings, dense, max_events, fixed_steps)
+        elif fixed_steps is not None:
+            stepper = Fixed(equation, method, fixed_steps)
+        checks_time = "t" in equation.rhs.traits.result and may_be_coarse(times)
+        plan = _Plan(stepper, adjoint, dtype, checks_time)
+        rest = in_two_terms(ts[0], dtype)[1] if isinstance(ts, np.ndarray) else np.zeros((), dtype)
         with jax.disable_jit(False):  # f has been traced, and the solver's own NaNs are no errors.
-            solution, report, t = _solve(plan, jnp.asarray(ts, dtype), constants, *arrays)
+            solution, report, t = _solve(
+                plan, jnp.asarray(ts, dtype), rest if dense else None, constants, *arrays
+            )
 
-    if throw and concrete_or_none(report.reason):
+    if throw and concrete_or_none(report.reason) not in (None, Reason.DONE, Reason.EVENT):
         raise failure(jax.tree.map(concrete_or_none, report), concrete_or_none(t), method, dtype)
     return solution
 
@@ -134,13 +158,14 @@ class _Plan(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _solve(plan: _Plan, *arrays: PyTree) -> tuple[Solution, Report, Array]:
+def _solve(plan: _Plan, *arrays: PyTree) -> tuple[Any, Report, Array]:
     return with_auto_axes(functools.partial(_solution, plan), *arrays)
 
 
 def _solution(
     plan: _Plan,
     ts: Array,
+    rest_of_origin: Array | None,
     constants: tuple[Array, ...],
     y0: PyTree,
     times: Times,
@@ -148,7 +173,7 @@ def _solution(
     rtol: Array,
     atol: PyTree,
     dt0: Array | None,
-) -> tuple[Solution, Report, Array]:
+) -> tuple[Any, Report, Array]:
     layout, (stepper, adjoint, dtype, _) = Layout.of(y0), plan
     rtol, atol, dt0 = jax.lax.stop_gradient((rtol, atol, dt0))
     problem = Problem(
@@ -165,13 +190,18 @@ def _solution(
         frozen = jax.lax.stop_gradient(problem)
         coarse = too_coarse(frozen, stepper.equation.bind(frozen.constants).rhs)
         problem = problem._replace(good_times=problem.good_times & ~coarse)
-    ys, reached, report = (integrate if adjoint is None else with_adjoint)(stepper, problem)
+    if isinstance(stepper, Hybrid):
+        problem = problem._replace(saves=jnp.pad(problem.saves, (1, 0))[: len(ts)])
+        if stepper.fixed_steps:
+            problem = with_equal_steps(problem, stepper.fixed_steps)
+    result = (integrate if adjoint is None else with_adjoint)(stepper, problem)
+    report = result.report
     if plan.checks_time:
         report = report._replace(reason=jnp.where(coarse, Reason.COARSE_TIMES.value, report.reason))
-
-    ys = jnp.concatenate([problem.y0[None], ys])[: len(ts)]
-    reached = jnp.concatenate([times.good_times[None], reached])[: len(ts)]
-    ys = select(reached, jnp.where(report.ok, ys, jax.lax.stop_gradient(ys)), jnp.nan)
-    ys = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), layout.unravel(ys), y0)
-    solution = Solution(ts, ys, report.status, Stats(report.accepted, report.rejected))
+        result = result._replace(report=report)
+    solution = (
+        extended_solution(ts, y0, problem, result, stepper, rest_of_origin)
+        if isinstance(stepper, Hybrid)
+        else plain_solution(ts, y0, problem, result)
+    )
     return solution, report, problem.time(report.elapsed)

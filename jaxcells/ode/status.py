@@ -19,8 +19,10 @@ class Status(enum.IntEnum):
         STEP_TOO_SMALL: No step size meets the tolerance: the solution blows up, `f` jumps, or,
             if no step was accepted, `y0` violates the algebraic equations.
         NOT_FINITE: `y0`, `f` or its Jacobian is NaN or infinite, however small the step.
-        BAD_TIMES: `ts` or `stops` is not finite, `ts` changes direction, or the times are too
-            large for the dtype to resolve what `f` does with them.
+        BAD_TIMES: `ts` is not finite, a stop or a jump is NaN, `ts` changes direction, or the
+            times are too large for the dtype to resolve what `f` does with them.
+        EVENT: A terminal `Event` fired. That is no failure.
+        MAX_EVENTS: An `Event` fired more than `max_events` times, or ever faster without end.
     """
 
     SUCCESS = 0
@@ -28,6 +30,8 @@ class Status(enum.IntEnum):
     STEP_TOO_SMALL = 2
     NOT_FINITE = 3
     BAD_TIMES = 4
+    EVENT = 5
+    MAX_EVENTS = 6
 
 
 class Stats(NamedTuple):
@@ -71,12 +75,16 @@ class Reason(enum.IntEnum):
     JACOBIAN = 11
     STEP_TOO_SMALL = 2
     INCONSISTENT = 12
+    SLIDING = 22
     NOT_FINITE = 3
     BAD_START = 13
     SINGULAR = 23
     FIXED_STEP = 33
+    BAD_EFFECT = 43
     BAD_TIMES = 4
     COARSE_TIMES = 14
+    EVENT = 5
+    MAX_EVENTS = 6
 
 
 class Report(NamedTuple):
@@ -88,11 +96,12 @@ class Report(NamedTuple):
     elapsed: Array
     growth: Array  # the largest entry of the last state, over that of the first or 1
     size: Array  # of the step that would be tried next
+    effects: Any = None  # how often each `Event` and `Jumps` has happened
 
     @property
     def ok(self) -> Array:
-        """Whether the end was reached."""
-        return self.reason == Reason.DONE.value
+        """Whether the end was reached, or a terminal event."""
+        return (self.reason == Reason.DONE.value) | (self.reason == Reason.EVENT.value)
 
     @property
     def status(self) -> Array:
@@ -122,7 +131,14 @@ _ADVICE = {
     "finite, or the index is above 1. Check y0, or differentiate the constraints.",
     Reason.FIXED_STEP: "a later step gave NaN or infinity. Raise fixed_steps, or leave it out to "
     "let the solver choose the steps.",
-    Reason.BAD_TIMES: "expected ts and stops to be finite, and ts to run in one direction.",
+    Reason.BAD_EFFECT: "an effect gave NaN or infinity, or a state for which the algebraic "
+    "equations have no solution. Check the effects and args.",
+    Reason.SLIDING: "the solution slides along a switch in f, since both sides push towards it, "
+    "and steps that chatter there have no derivative. Smooth the switch, as with tanh for sign.",
+    Reason.MAX_EVENTS: "an Event fired more than max_events times, or ever faster without end, as "
+    "for a ball that comes to rest. Raise max_events, or add a terminal Event that comes first.",
+    Reason.BAD_TIMES: "expected ts to be finite and to run in one direction, and no NaN in stops "
+    "or in the times of Jumps.",
     Reason.COARSE_TIMES: "f depends on t, and at times this large the dtype of y0 rounds t too "
     "coarsely for it. Shift the origin, so that ts starts near 0, or use float64.",
 }

@@ -31,6 +31,12 @@ class System(NamedTuple):
         solve = jacobian.solver(scale, zeros)
         return lambda a, b: solve(scale * a + b)
 
+    def rate(self, t: Array, y: Array) -> Array:
+        """dy/dt, where `y` satisfies any algebraic equations."""
+        if self.mass is None:
+            return self.rhs(t, y)
+        return self.mass.rate(self.jacobian(t, y).matrix(), *self.with_dfdt(t, y))
+
     def within(self, low: Array, high: Array) -> "System":
         """The system with time held inside [low, high], so that no stage sees across a jump."""
 

@@ -1,6 +1,6 @@
 """From the user's times to time elapsed since the start."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from jaxcells._jax.unvmap import where_needed
 from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.placement import widened
 from jaxcells.core.types import DType
-from jaxcells.ode.problem import Problem, Stops
+from jaxcells.ode.problem import Problem, Schedule, Stops
 
 # Nearer to 0 than this many spans, t is about as fine as the elapsed time.
 _FAR = 16
@@ -28,13 +28,17 @@ class Times(NamedTuple):
     saves: Array
     good_times: Array
     stops: Stops | None
+    jumps: Schedule | None
 
 
-def elapsed_times(ts: Any, stops: Any, dtype: DType) -> Times:
-    """Take the differences in the precision that the times came in, and round only afterwards."""
+def elapsed_times(ts: Any, stops: Any, dtype: DType, jumps: Mapping[int, Any]) -> Times:
+    """Take the differences in the precision that the times came in, and round only afterwards.
+
+    `jumps` has the times of each `Jumps`, by its position among the events.
+    """
     if stops is not None and not len(stops):
         stops = None
-    xp: Any = jnp if isinstance(ts, jax.Array) or isinstance(stops, jax.Array) else np
+    xp: Any = jnp if any(isinstance(t, jax.Array) for t in (ts, stops, *jumps.values())) else np
     if xp is jnp:
         ts = jnp.asarray(ts)
         ts = ts.astype(widened(ts.dtype)) if jnp.issubdtype(ts.dtype, jnp.floating) else ts
@@ -44,21 +48,41 @@ def elapsed_times(ts: Any, stops: Any, dtype: DType) -> Times:
         direction = xp.where(ts[-1] < ts[0], -1, 1).astype(np.int32)
         elapsed = (direction * (ts - ts[0])).astype(dtype)
         good = xp.isfinite(elapsed).all() & (direction * xp.diff(ts) >= 0).all()
+        in_order, schedule = _in_order if xp is np else _traced_in_order, None
         if stops is not None:
-            good &= xp.isfinite(stops).all()
-            stops = (_in_order if xp is np else _traced_in_order)(stops, direction)
+            good &= ~xp.isnan(stops).any()
+            (stops,) = in_order(direction, stops)
             stops = Stops((direction * (stops - ts[0])).astype(dtype), xp.asarray(stops, dtype))
+        if labels := [(k, i) for k, times in jumps.items() for i in range(len(times))]:
+            times = xp.concatenate([xp.asarray(times) - ts[0] for times in jumps.values()])
+            good &= ~xp.isnan(times).any()
+            times, source, number = in_order(direction, times, *np.array(labels, np.int32).T)
+            schedule = Schedule((direction * times).astype(dtype), source, number)
     saves = xp.where(good, elapsed[min(1, len(ts) - 1) :], 0)
-    return Times(xp.asarray(ts[0], dtype), direction.astype(dtype), saves, good, stops)
+    return Times(xp.asarray(ts[0], dtype), direction.astype(dtype), saves, good, stops, schedule)
 
 
-def _in_order(stops: Any, direction: Any) -> Any:
-    return stops[(direction * stops).argsort()]
+def _in_order(direction: Any, times: Any, *labels: Any) -> list[Any]:
+    order = (direction * times).argsort(stable=True)
+    return [array[order] for array in (times, *labels)]
 
 
 @jax.jit
-def _traced_in_order(stops: Array, direction: Array) -> Array:
-    return with_auto_axes(_in_order, stops, direction)
+def _traced_in_order(*arrays: Array) -> list[Array]:
+    return with_auto_axes(_in_order, *arrays)
+
+
+def with_equal_steps(problem: Problem, steps: int) -> Problem:
+    """The problem with stops that part each interval between its times into `steps`."""
+    span, given = problem.saves[-1], (problem.stops, problem.jumps)
+    inner = [jnp.where(each.elapsed > 0, jnp.fmin(each.elapsed, span), 0) for each in given if each]
+    ends = jnp.sort(jnp.concatenate([problem.saves, *inner]))
+    fractions = jnp.arange(steps, dtype=span.dtype)[None] / steps
+    grid = (ends[:-1, None] + jnp.diff(ends)[:, None] * fractions).ravel()
+    stops = Stops(jnp.append(grid, span), problem.time(jnp.append(grid, span)))
+    if problem.stops is not None:
+        stops = jax.tree.map(jnp.append, problem.stops, stops)
+    return problem._replace(stops=Stops(*_in_order(1, *stops)), dt0=jax.lax.stop_gradient(span) + 1)
 
 
 def may_be_coarse(times: Times) -> bool:

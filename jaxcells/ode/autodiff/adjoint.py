@@ -24,21 +24,24 @@ from jaxcells.core.types import PyTree
 from jaxcells.linalg.factor import Solver
 from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.structured import DenseJacobian
+from jaxcells.ode.autodiff.perturbed import warn_of_omissions
 from jaxcells.ode.autodiff.probe import solve_with_probe
-from jaxcells.ode.indexing import count_up_to, row
+from jaxcells.ode.indexing import row
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Report
 from jaxcells.ode.stepping import dense
 from jaxcells.ode.stepping.adaptive import Adaptive
+from jaxcells.ode.stepping.saltation import Switched, saltation
 from jaxcells.ode.stepping.shift import time_weights
+from jaxcells.ode.stepping.stepper import Result
 from jaxcells.ode.system import System, and_dfdt
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def with_adjoint(stepper: Any, problem: Problem) -> tuple[Array, Array, Report]:
+def with_adjoint(stepper: Any, problem: Problem) -> Result:
     """The solution at the saves, whether each was reached, and the report."""
     values, report, _ = stepper.solve(stepper.prepare(problem))
-    return *stepper.outputs(problem, values, report), report
+    return Result(*stepper.outputs(problem, values, report), report)
 
 
 @jax.tree_util.register_static
@@ -54,11 +57,10 @@ class _Forward(NamedTuple):
 
     problem: Problem
     segments: Array
-    ends: Array  # of each segment but the last; infinite from there on
+    starts: Array
 
     def at(self, elapsed: Array) -> Array:
-        segment = self.segments[count_up_to(self.ends, elapsed)]
-        return dense.evaluate(segment, elapsed, len(self.problem.y0))
+        return dense.at(self.segments, self.starts, elapsed, self.problem.y0)
 
 
 @jax.default_matmul_precision("highest")  # JAX traces the rules after `solve` has returned.
@@ -84,10 +86,14 @@ def _forward(stepper: Adaptive, marked: Any) -> tuple[Any, Any]:
         constants=tuple(value.perturbed for value in marked.constants),
     )
     values, report, _ = solve_with_probe(stepper, prepared, [flags])
-    inner = jnp.arange(1, len(values.saved)) < report.accepted
-    forward = _Forward(problem, values.saved, jnp.where(inner, values.saved[1:, 0], jnp.inf))
+    warn_of_omissions(stepper, [flags])
+    forward = _Forward(problem, values.saved[0], dense.starts(values.saved[0], report.accepted))
     reached = (problem.saves <= report.elapsed) & (report.accepted > 0)
-    return (jax.vmap(forward.at)(problem.saves), reached, report), (forward, report, perturbed)
+    return Result(jax.vmap(forward.at)(problem.saves), reached, report), (
+        forward,
+        report,
+        perturbed,
+    )
 
 
 class _TriangularJacobian(NamedTuple):
@@ -113,7 +119,8 @@ class _AdjointEquation:
 
     forward: Adaptive
     perturbed: tuple[int, ...]
-    jacobian_in_doubt = False
+    jacobian_in_doubt = has_switches = False
+    effects = ()
 
     def bind(self, constants: Sequence[Any]) -> System:
         problem, segment = constants
@@ -123,7 +130,7 @@ class _AdjointEquation:
             def slope(y: Array, time: Array, inputs: list[Array]) -> Array:
                 filled = replaced(problem.constants, dict(zip(self.perturbed, inputs, strict=True)))
                 system = self.forward.system(problem._replace(constants=filled), segment[0])
-                return system.rhs(problem.time(-time if self.forward.shifts else elapsed), y)
+                return system.rhs(problem.time(-time if self.forward.follows else elapsed), y)
 
             inputs = [problem.constants[i] for i in self.perturbed]
             pullback = jax.vjp(slope, dense.evaluate(segment, elapsed, size), -elapsed, inputs)[1]
@@ -141,6 +148,21 @@ class _AdjointEquation:
 
         return System(rhs, jacobian, functools.partial(and_dfdt, rhs))
 
+    def across(self, problem: Problem, segment: Array, end: Array, costate: Array) -> Array:
+        """What the switches that flip in a segment add to (λ, H, μ); see `stepping.saltation`."""
+        y0, y1 = (dense.evaluate(segment, elapsed, len(costate)) for elapsed in (segment[0], end))
+
+        def term(change: Array, _: Array, inputs: list[Array]) -> Array:
+            filled = replaced(problem.constants, dict(zip(self.perturbed, inputs, strict=True)))
+            switched = Switched(self.forward.equation, problem._replace(constants=filled))
+            return saltation(
+                switched, switched.place(segment[0], y0 + change), switched.place(end, y1 + change)
+            )
+
+        inputs = [problem.constants[i] for i in self.perturbed]
+        parts = jax.vjp(term, jnp.zeros_like(y0), end, inputs)[1](costate)
+        return Layout.of(parts).ravel(parts, costate.dtype)
+
 
 class _Place(NamedTuple):
     """How far the backward solve has come."""
@@ -150,12 +172,15 @@ class _Place(NamedTuple):
     segment: Array
     saves: Array  # how many are still to be passed
     size: Array  # of the next step to try
+    at_end: Array  # whether this is the end of the segment, for the first time
 
 
 def _sweep(stepper: Adaptive, forward: _Forward, report: Report, z: Array, jumps: Array) -> Array:
     """Solve backwards, from one save or end of a segment to the next. λ jumps at each save."""
     problem, size = forward.problem, len(forward.problem.y0)
     short = jax.lax.cummax(forward.segments[:, 1]) / stepper.equation.forward.equation.shift_onset
+
+    switches = stepper.equation.forward.equation.has_switches
 
     def next_save(count: Array) -> Array:
         return jnp.where(count > 0, row(problem.saves, jnp.maximum(count - 1, 0)), -1)
@@ -165,12 +190,19 @@ def _sweep(stepper: Adaptive, forward: _Forward, report: Report, z: Array, jumps
         velocity, end = dense.velocity(segment, place.elapsed, size), segment[0] + segment[1]
         ys = (dense.evaluate(segment, elapsed, size) for elapsed in (segment[0], end))
         weights = time_weights(problem, row(short, place.segment), segment[1], *ys)
-        smooth = ~problem.starts_piece(place.elapsed) & stepper.equation.forward.shifts
+        smooth = (
+            ~problem.starts_piece(place.elapsed) & stepper.equation.forward.follows & (not switches)
+        )
 
         product = jnp.where(smooth, product, costate @ velocity) + jump @ velocity
         costate += jump
         costate += jnp.where(smooth, weights * (product - costate @ velocity), 0)
-        return jnp.concatenate([costate, product[None], place.z[size + 1 :]])
+        z = jnp.concatenate([costate, product[None], place.z[size + 1 :]])
+        return (
+            z + stepper.equation.across(problem, segment, place.elapsed, costate * place.at_end)
+            if switches
+            else z
+        )
 
     def piece(place: _Place) -> _Place:
         at_save = next_save(place.saves) >= place.elapsed
@@ -190,10 +222,17 @@ def _sweep(stepper: Adaptive, forward: _Forward, report: Report, z: Array, jumps
         )
         values, done, _ = stepper.solve(stepper.prepare(backward))
         index = jnp.maximum(place.segment - (start == segment[0]).astype(jnp.int32), 0)
-        return _Place(jnp.where(done.ok, values.y, jnp.nan), start, index, saves, done.size)
+        return _Place(
+            jnp.where(done.ok, values.y, jnp.nan),
+            start,
+            index,
+            saves,
+            done.size,
+            index < place.segment,
+        )
 
     count = jnp.int32(len(problem.saves))
-    last = _Place(z, problem.saves[-1], report.accepted - 1, count, report.size)
+    last = _Place(z, problem.saves[-1], report.accepted - 1, count, report.size, report.ok)
     return jax.lax.while_loop(
         lambda place: report.ok & ((place.elapsed > 0) | (place.saves > 0)),
         piece,
@@ -211,6 +250,9 @@ def _backward(stepper: Adaptive, residuals: Any, cotangents: Any) -> tuple[PyTre
     # The equation is linear, so the cotangent can be scaled to make the tolerances mean something.
     unit = jnp.maximum(jnp.abs(given).max(), jnp.finfo(dtype).tiny)
     inputs = [problem.constants[i] for i in perturbed.constants]
+    stepper = dataclasses.replace(
+        stepper, equation=stepper.equation.differentiated(perturbed.constants, False)
+    )
     equation, layout = _AdjointEquation(stepper, perturbed.constants), Layout.of(inputs)
     z = jnp.zeros_like(problem.y0, shape=(size + 1 + layout.size,))
     backward = dataclasses.replace(stepper, equation=equation)

@@ -8,7 +8,7 @@ records a tape of the accepted steps, and the derivative is that of taking those
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jaxcells._jax.unvmap import unvmap_max
 from jaxcells.core.placement import varying_axes
 from jaxcells.core.types import PyTree
 from jaxcells.ode.autodiff.batching import Batch
+from jaxcells.ode.autodiff.perturbed import differentiated, warn_of_omissions
 from jaxcells.ode.autodiff.probe import solve_with_probe
 from jaxcells.ode.autodiff.replay import Replay
 from jaxcells.ode.autodiff.tape import Blocks, Tape
@@ -28,9 +29,7 @@ from jaxcells.ode.memory import check_fits
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Report, Status
 from jaxcells.ode.stepping.adaptive import Adaptive
-from jaxcells.ode.stepping.stepper import Stepper, Values
-
-Result: TypeAlias = tuple[Array, Array, Report]
+from jaxcells.ode.stepping.stepper import Result, Stepper, Values
 
 # Even an unused tape must be cleared, so a longer one is made only once this has proved too short.
 FIRST_TAPE = 2**16
@@ -38,14 +37,14 @@ FIRST_TAPE = 2**16
 
 def integrate(stepper: Stepper, problem: Problem) -> Result:
     """The solution at the saves, whether each was reached, and the report."""
-    long = isinstance(stepper, Adaptive) and stepper.max_steps > FIRST_TAPE
+    long = isinstance(stepper, Adaptive) and stepper.max_steps > FIRST_TAPE and not stepper.keep_all
     return (_with_long_tape if long else _integrate)(stepper, problem)
 
 
 def _integrate(stepper: Stepper, problem: Problem) -> Result:
     leaves, structure = jax.tree.flatten(stepper.prepare(problem))
     values, report, _ = _Integrate(stepper, Batch(structure))(*leaves)
-    return *stepper.outputs(problem, values, report), report
+    return Result(*stepper.outputs(problem, values, report), report, values)
 
 
 _with_long_tape = jax.custom_jvp(_integrate, nondiff_argnums=(0,))
@@ -62,7 +61,7 @@ def _short_tape_first(stepper: Adaptive, primals: Any, tangents: Any) -> tuple[R
 
     def in_two_tries(inputs: dict[int, Array]) -> Result:
         short = solve(dataclasses.replace(stepper, max_steps=FIRST_TAPE), inputs)
-        full = unvmap_max(short[2].status == Status.MAX_STEPS.value).astype(jnp.int32)
+        full = unvmap_max(short.report.status == Status.MAX_STEPS.value).astype(jnp.int32)
         if axes := varying_axes(full):
             full = jax.lax.pmax(full, tuple(sorted(axes)))
         # Without `checkpoint`, the branch that is not taken would fill its tape with zeros.
@@ -91,7 +90,9 @@ class _Integrate(Operation):
         stepper, steps = self.stepper, self.stepper.most_steps(problem)
         first = stepper.first_point(problem, differentiated=True)
         if isinstance(stepper, Adaptive):
-            tape = Tape.blank(Blocks.of(steps, len(problem.y0)), first)
+            tape = Tape.blank(
+                Blocks.of(steps, len(problem.y0)), first, stepper.most_firings(problem)
+            )
             flags = list(map(self.batch.structure.unflatten, self.perturbed))
             values, report, tape = solve_with_probe(stepper, problem, flags, tape)
         else:  # Fixed steps are sure to be taken, and so are all kept.
@@ -124,7 +125,9 @@ class _Integrate(Operation):
         values, report, tape = dataclasses.replace(self, perturbed=(*self.perturbed, flags))(
             *primals
         )
-        replay = Replay(self.stepper, self.batch, tuple(given))
+        orders = list(map(self.batch.structure.unflatten, (*self.perturbed, flags)))
+        warn_of_omissions(self.stepper, orders)
+        replay = Replay(differentiated(self.stepper, orders[-1:]), self.batch, tuple(given))
         changes = replay.tangent(primals, tape, list(given.values()))
         return (values, report, tape if self.perturbed else None), changes
 

@@ -22,6 +22,7 @@ from jax import Array
 from jaxcells._jax.arguments import Leaves, replaced
 from jaxcells.core.placement import is_complex, vary, varying_axes
 from jaxcells.core.types import PyTree
+from jaxcells.ode.autodiff.perturbed import differentiated, union
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Report
 from jaxcells.ode.stepping import control
@@ -53,10 +54,9 @@ def solve_with_probe(
             f"{degree}, the order of the dense output of {stepper.method!r}. Use a method of "
             "higher order, or fixed_steps."
         )
-    flags = jax.tree.map(lambda *each: any(each), *perturbed)
-    constants = [i for i, flag in enumerate(flags.constants) if flag]
-    stepper = dataclasses.replace(stepper, equation=stepper.equation.for_probe(constants))
-    return stepper.solve(problem, Probe.of(problem, flags, len(perturbed)), tape)
+    equation = differentiated(stepper, perturbed).equation.for_probe()
+    probe = Probe.of(problem, union(perturbed), len(perturbed), equation.has_events)
+    return dataclasses.replace(stepper, equation=equation).solve(problem, probe, tape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +65,10 @@ class Probe:
 
     directions: Sequence[Leaves]
     separate: bool
-    in_time: bool  # whether the breakpoints move
+    in_time: bool  # whether the ends of steps move, with breakpoints or events
 
     @classmethod
-    def of(cls, problem: Problem, perturbed: Problem, order: int) -> "Probe | None":
+    def of(cls, problem: Problem, perturbed: Problem, order: int, events: bool) -> "Probe | None":
         """The probe for derivatives up to `order`, in the leaves that `perturbed` flags."""
         if perturbed.mass is not None:
             # An arbitrary change of M would change which equations are algebraic.
@@ -90,7 +90,7 @@ class Probe:
             directions = [
                 {i: d * _size_of(inputs[i], d.ndim) for i, d in each.items()} for each in directions
             ]
-        return cls(directions, separate, perturbed.breakpoints)
+        return cls(directions, separate, perturbed.breakpoints or events)
 
     def start(self, function: Callable[[Problem], Point], problem: Problem) -> Tangents:
         """The probes at `function(problem)`."""
@@ -117,7 +117,7 @@ class Probe:
             inherited = 1 if first == place else excess[first] * excess[place - first]
             excess[place] = jnp.maximum(peaks[-1] / usual, inherited)
             judge = functools.partial(_sizes, problem, point.y)
-            given = errors, tangents.points[place - 1].y, after.y, peaks[-1], excess[place]
+            given = errors, tangents.points[place - 1].y, peaks[-1], excess[place]
             sizes.append((jax.vmap(judge) if peaks[-1].ndim else judge)(*given))
         worst = jax.tree.map(_largest_finite, *sizes)
         return value, rest, Tangents([after for after, _ in probes], peaks), worst
@@ -162,7 +162,6 @@ def _sizes(
     y: Array,
     errors: Errors,
     before: Array,
-    after: Array,
     peak: Array,
     excess: Array,
 ) -> Errors:
@@ -170,7 +169,7 @@ def _sizes(
     eps = jnp.finfo(y.dtype).eps
     noise = eps * (100 * peak * problem.atol / problem.rtol + 4 * jnp.abs(y)) / problem.rtol
     scaled = problem._replace(atol=problem.atol * excess)
-    return control.sizes(scaled, errors, before, after, noise)
+    return control.sizes(scaled, errors, before, noise)
 
 
 def _largest_finite(*sizes: Array) -> Array:

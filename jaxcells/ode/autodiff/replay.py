@@ -85,10 +85,10 @@ class _Run:
         return self.batch.structure.unflatten(replaced(self.leaves, inputs))
 
     def start(self, inputs: Leaves) -> tuple[Point, PyTree, Array]:
-        """The first point, the blank buffer and the breakpoints."""
+        """The first point, the blank buffers and the breakpoints."""
 
         def one(problem: Problem) -> PyTree:
-            point = self.stepper.first_point(problem, differentiated=True)
+            point = self.stepper.first_point(problem, differentiated=True).bare()
             return point, self.stepper.blank(problem), problem.breakpoints
 
         return vary(self.batch.map(one)(self.problem(inputs)), self.axes)
@@ -97,21 +97,19 @@ class _Run:
         return self.batch.map(self.stepper.next_breakpoint, 0, None)(self.fixed, point, index)
 
     def step(self, inputs: Leaves, index: Array, point: Point, limit: Array) -> PyTree:
-        """The point after step `index` and what it adds to the buffer; and to which row."""
+        """The point after step `index` and what it adds to each buffer; and to which rows."""
 
         def one(problem: Problem, tape: Tape, point: Point, limit: Array) -> PyTree:
             # An idle member takes an empty step from its start, which is sure to be finite.
-            active, idle = index < tape.steps, self.stepper.first_point(problem, True)
+            active, idle = index < tape.steps, self.stepper.first_point(problem, True).bare()
             end = self.stepper.end_of(point, index, limit, tape)
             given = _either(active, (point, end, limit), (idle, idle.elapsed, idle.elapsed))
-            before, after, step = self.stepper.advance(problem, *given)
-            slot = value = None
-            if self.stepper.saves_inside(problem):
-                wanted, slot, value = self.stepper.to_save(problem, index, before, after, step)
-                value = _either(active & wanted, value, jax.tree.map(jnp.zeros_like, value))
-            return (_either(active, after, point), value), slot
+            taken = self.stepper.advance(problem, *given, tape.firing(index, point))
+            entries = self.stepper.to_save(problem, index, taken)
+            values = [jnp.where(active & entry.wanted, entry.value, 0) for entry in entries]
+            return (_either(active, taken.after, point), values), [e.slot for e in entries]
 
-        if len(self.read) == len(self.inputs):
+        if len(self.read) == len(self.inputs) and not self.stepper.equation.has_events:
             point, limit = point.pinned(), lax.stop_gradient(limit)
         return self.batch.map(one, 0, 0, 0)(self.problem(inputs), self.tape, point, limit)
 
@@ -121,14 +119,14 @@ class _Run:
         def take(index: Array, carry: PyTree) -> PyTree:
             point, saved = carry
             limit = self.batch.each(row)(breakpoints, self.next_breakpoint(index, point))
-            (point, value), slot = self.step(inputs, index, point, limit)
-            return point, self.batch.each(add)(saved, slot, value) if saved is not None else None
+            (point, values), slots = self.step(inputs, index, point, limit)
+            return point, list(map(self.batch.each(add), saved, slots, values))
 
         if bounded:
             point, saved = _bounded_loop(take, self.count, self.tape.blocks.steps, (point, saved))
         else:
             point, saved = lax.fori_loop(jnp.int32(0), self.count, take, (point, saved))
-        return Values(point.y, saved)
+        return self.stepper.values(point, saved)
 
     def push(self, tangents: list[Array], bounded: bool) -> Values:
         given = dict(zip(self.inputs, tangents, strict=True))
@@ -146,17 +144,18 @@ class _Run:
         """
         blocks, each, zero = self.tape.blocks, self.batch.each, jnp.int32(0)
         (first, blank, breakpoints), from_start = jax.vjp(self.start, self.inputs)
-        given = jax.tree.unflatten(jax.tree.structure(Values(first.y, blank)), cotangents)
+        values, from_end = jax.vjp(self.stepper.values, first, blank)
+        of_end, of_saved = from_end(jax.tree.unflatten(jax.tree.structure(values), cotangents))
 
         def undo_step(index: Array, point: Point, carry: _Cotangents) -> _Cotangents:
             which = self.next_breakpoint(index, point)
-            _, pullback, slot = jax.vjp(
+            _, pullback, slots = jax.vjp(
                 lambda inputs, point, limit: self.step(inputs, index, point, limit),
                 *(self.read, point, each(row)(breakpoints, which)),
                 has_aux=True,
             )
-            of_value = None if blank is None else each(row)(given.saved, slot)
-            of_inputs, of_point, of_limit = pullback((carry.point, of_value))
+            of_values = list(map(each(row), of_saved, slots))
+            of_inputs, of_point, of_limit = pullback((carry.point, of_values))
             totals = jax.tree.map(jnp.add, carry.inputs, of_inputs)
             return _Cotangents(of_point, totals, each(add)(carry.breakpoints, which, of_limit))
 
@@ -178,13 +177,13 @@ class _Run:
             ), points
 
         zeros = jax.tree.map(jnp.zeros_like, _Cotangents(first, self.read, breakpoints))
-        carry = zeros._replace(point=zeros.point._replace(y=given.y))
+        carry = zeros._replace(point=of_end)
         if blocks.length == 1:
             carry = _backwards(self.count, lambda i, c: undo_step(i, kept(i), c), carry)
         else:
             scratch = vary(rows_of(first, blocks.length), self.axes)
             carry, _ = _backwards(blocks.before(self.count), undo_block, (carry, scratch))
-        (at_start,) = from_start((carry.point, given.saved, carry.breakpoints))
+        (at_start,) = from_start((carry.point, of_saved, carry.breakpoints))
         return at_start | {i: at_start[i] + total for i, total in carry.inputs.items()}
 
 

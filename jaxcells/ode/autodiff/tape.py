@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import Array
 
 from jaxcells.core.types import DType
 from jaxcells.ode.indexing import put, row, rows_of
+from jaxcells.ode.stepping.locate import Firing
 from jaxcells.ode.stepping.stepper import Point
 
 _SHORT = 128
@@ -62,29 +64,48 @@ class Tape:
     steps: Array  # 0 if the solve failed
     sizes: Array
     points: Point
+    firings: Any  # by the number of effects so far: a step, and the event that cut it short
 
     @classmethod
-    def blank(cls, blocks: Blocks, point: Point) -> "Tape":
+    def blank(cls, blocks: Blocks, point: Point, firings: int = 0) -> "Tape":
         """A tape for points like this one. Each buffer has a spare row for a finished solve."""
         sizes = jnp.zeros_like(point.elapsed, jnp.uint16, shape=blocks.steps + 1)
-        return cls(blocks, jnp.int32(0), sizes, rows_of(point, blocks.count + 1))
+        zero, none = point.elapsed, jnp.int32(0)
+        log = rows_of((none, Firing(none, zero, zero > 0, zero)), firings + 1) if firings else None
+        return cls(blocks, none, sizes, rows_of(point.bare(), blocks.count + 1), log)
 
     @staticmethod
     def rounded(size: Array) -> Array:
         """The longest step that can be recorded, up to `size`."""
         return _unpacked(_packed(size), size.dtype)
 
-    def write(self, index: Array, point: Point, size: Array, lands: Array) -> "Tape":
+    def write(
+        self, index: Array, point: Point, size: Array, lands: Any, firing: Any = None
+    ) -> "Tape":
         """Record an attempt at step `index`. What is not to be kept is overwritten later."""
         sizes = put(self.sizes, index, jnp.where(lands, _LANDS, _packed(size)))
-        points = put(self.points, self.blocks.before(index), point._replace(slope=None))
-        return Tape(self.blocks, self.steps, sizes, points)
+        points = put(self.points, self.blocks.before(index), point.bare())
+        firings = self.firings and put(self.firings, _effects(point), (index, firing))
+        return Tape(self.blocks, self.steps, sizes, points, firings)
+
+    def firing(self, index: Array, point: Point) -> Firing | None:
+        """What cut step `index` short, which starts from `point`; None if there are no events."""
+        if self.firings is None:
+            return None
+        step, firing = row(self.firings, _effects(point))
+        return firing._replace(
+            which=jnp.where((step == index) & (index < self.steps), firing.which, -1)
+        )
 
     def end(self, index: Array, start: Array, limit: Array) -> Array:
         """Where step `index` ended. It has no tangent."""
         packed = row(self.sizes, index)
         end = jnp.where(packed == _LANDS, limit, start + _unpacked(packed, start.dtype))
         return jax.lax.stop_gradient(end)
+
+
+def _effects(point: Point) -> Array:
+    return point.tally.effects.sum().astype(jnp.int32)
 
 
 def _packed(size: Array) -> Array:

@@ -9,16 +9,16 @@ from jax import Array
 
 from jaxcells._jax.unvmap import unvmap_max, where_needed
 from jaxcells.core.placement import vary, varying_axes
-from jaxcells.ode.indexing import count_up_to, put, row, rows_of
+from jaxcells.ode.indexing import count_up_to, row, rows_of
 from jaxcells.ode.memory import check_fits
-from jaxcells.ode.methods.base import Step
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Reason, Report, growth
 from jaxcells.ode.stepping import control, dense, errors
 from jaxcells.ode.stepping.control import Controller
 from jaxcells.ode.stepping.errors import Errors
+from jaxcells.ode.stepping.saltation import Switched, slides
 from jaxcells.ode.stepping.shift import Shift, tangent_of
-from jaxcells.ode.stepping.stepper import Point, Stepper, Values
+from jaxcells.ode.stepping.stepper import Entry, Point, Stepper, Taken, Values, written
 
 # An empty span is stretched to this, so that its polynomial still has a derivative in time.
 _EMPTY_SPAN = 1e-12
@@ -31,7 +31,7 @@ class _Carry(NamedTuple):
     reason: Array
     # Every attempt writes to these, at a place that later attempts overwrite unless it was
     # accepted. That spares a select over whole buffers, also for finished members of a batch.
-    segments: Array | None
+    saved: list[Array]
     tape: Any
 
 
@@ -62,8 +62,9 @@ class Adaptive(Stepper):
             point.elapsed,
             growth(problem.y0, point.y),
             counts.size,
+            point.tally and point.tally.effects,
         )
-        return Values(point.y, last.segments), report, last.tape
+        return self.values(point, last.saved), report, last.tape
 
     def _first(self, problem: Problem, probe: Any, tape: Any) -> _Carry:
         differentiated = probe is not None or tape is not None
@@ -71,7 +72,7 @@ class Adaptive(Stepper):
         def start(problem: Problem) -> tuple[Point, Array]:
             point = self.first_point(problem, differentiated)
             slope = self.system(problem, point.elapsed).rhs(problem.origin, point.y)
-            fsal = self.method.fsal and problem.stops is None
+            fsal = self.method.fsal and problem.stops is None and point.tally is None
             return point._replace(slope=slope if fsal else None), slope
 
         point, slope = start(problem)
@@ -90,80 +91,113 @@ class Adaptive(Stepper):
         )
 
         def trial(problem: Problem, point: Point) -> tuple[tuple[Point, Errors], Any]:
-            before, after, step = self.advance(problem, point, end, row(problem.breakpoints, which))
-            found = Errors(step.error, *self._dense_error(problem, before, after, step))
-            saved = self.saves_inside(problem) and self.to_save(problem, index, before, after, step)
-            return (after, found), (saved, self._jacobian_error(problem, before, step))
+            taken = self.advance(problem, point, end, row(problem.breakpoints, which))
+            step = taken.step
+            found = Errors(
+                step.error, taken.before.y + step.increment, *self._dense_error(problem, taken)
+            )
+            checks = self._jacobian_error(problem, taken), self._slides(problem, taken)
+            return (taken.after, found), (taken._replace(step=step._replace(solve=None)), *checks)
 
         if probe is None:
-            (after, found), (saved, swallowed) = trial(problem, point)
-            sizes, tangents = control.sizes(problem, found, point.y, after.y), None
+            (_, found), (taken, swallowed, slides) = trial(problem, point)
+            sizes, tangents = control.sizes(problem, found, point.y), None
         else:
-            (after, found), (saved, swallowed), tangents, probed = probe.alongside(
+            (_, found), (taken, swallowed, slides), tangents, probed = probe.alongside(
                 trial, problem, point, carry.tangents
             )
-            sizes = control.sizes(problem, found, point.y, after.y)
+            sizes = control.sizes(problem, found, point.y)
             # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
             resolved = end - start > control.resolved_size(start)
             sizes = jax.tree.map(lambda a, b: jnp.maximum(a, resolved * b), sizes, probed)
 
         running = carry.reason == Reason.RUNNING.value
+        sizes, swallowed = self.weighed(taken, sizes, swallowed)
         accept, controller = controller.judge(
             self.method, sizes, swallowed, end - start, end == limit, running
         )
         reached, tangents = jax.tree.map(
-            lambda new, old: jnp.where(accept, new, old), (after, tangents), (point, carry.tangents)
+            lambda new, old: jnp.where(accept, new, old),
+            (taken.after, tangents),
+            (point, carry.tangents),
         )
-        reason = controller.failure(reached.elapsed, jnp.isfinite(after.y).all(), self.max_steps)
-        reason = jnp.where(accept & (end >= problem.breakpoints[-1]), Reason.DONE.value, reason)
+        reason = self.failure(controller, reached.elapsed, taken, jnp.isfinite(found.y).all())
+        ending = self.ending(problem, taken)
+        if slides is not None:
+            ending = jnp.where(slides, Reason.SLIDING.value, ending)
+        reason = jnp.where(accept & (ending != Reason.RUNNING.value), ending, reason)
         return _Carry(
             reached,
             tangents,
             controller,
-            jnp.where(running, reason, carry.reason),
-            put(carry.segments, *saved[1:]) if saved else None,
-            carry.tape and carry.tape.write(index, point, carry.controller.size, end == limit),
+            jnp.where(running, reason, carry.reason).astype(jnp.int32),
+            written(carry.saved, self.to_save(problem, index, taken)),
+            carry.tape
+            and carry.tape.write(index, point, carry.controller.size, end == limit, taken.firing),
         )
 
-    def _dense_error(
-        self, problem: Problem, before: Point, after: Point, step: Step
-    ) -> tuple[Any, Any]:
+    def weighed(self, taken: Taken, sizes: Errors, swallowed: Any) -> tuple[Errors, Any]:
+        """The errors that decide on a step."""
+        return sizes, swallowed
+
+    def failure(self, controller: Controller, elapsed: Array, taken: Taken, finite: Array) -> Array:
+        """Why no further step can be tried after this one, or `Reason.RUNNING`."""
+        return controller.failure(elapsed, finite, self.max_steps)
+
+    def ending(self, problem: Problem, taken: Taken) -> Array:
+        """Why the solve is over if this step is accepted, or `Reason.RUNNING`."""
+        done = taken.after.elapsed >= problem.breakpoints[-1]
+        return jnp.where(done, Reason.DONE.value, Reason.RUNNING.value)
+
+    def reads_every_step(self) -> bool:
+        """Whether the dense output matters also where there is no save."""
+        return self.keep_all
+
+    def _dense_error(self, problem: Problem, taken: Taken) -> tuple[Any, Any]:
         if not (self.method.implicit and self.saves_inside(problem)):
             return None, None
-        start, end = before.elapsed, after.elapsed
+        start, end, y = taken.before.elapsed, taken.end, taken.before.y
         margin = control.resolved_size(start)
         slot = jnp.minimum(count_up_to(problem.saves, start + margin), len(problem.saves) - 1)
-        read = ((row(problem.saves, slot) < end) | self.keep_all) & (end - start > margin)
+        saves = row(problem.saves, slot) < end
+        read = (saves | self.reads_every_step()) & (end - start > margin)
 
         def measure() -> tuple[Array, Array]:
             # Any save time may have a tangent if the last one has.
-            lag = (
-                0
-                if self.keep_all
-                else problem.direction * tangent_of(problem.breakpoints[-1] - start)
-            )
+            lag = saves * problem.direction * tangent_of(problem.breakpoints[-1] - start)
             system, h = self.system(problem, start), problem.direction * (end - start)
             t, gamma = problem.time(start), self.method.gamma
-            return errors.of_dense_output(system, t, h, before.y, step, gamma, lag, problem.rtol)
+            return errors.of_dense_output(system, t, h, y, taken.step, gamma, lag, problem.rtol)
 
-        return where_needed(read, measure, (rows_of(before.y, 2), rows_of(before.y, 3)))
+        return where_needed(read, measure, (rows_of(y, 2), rows_of(y, 3)))
 
-    def _jacobian_error(self, problem: Problem, before: Point, step: Step) -> Array | None:
+    def _jacobian_error(self, problem: Problem, taken: Taken) -> Array | None:
         if not (self.method.implicit and self.equation.jacobian_in_doubt):
             return None
-        system, t = self.system(problem, before.elapsed), problem.time(before.elapsed)
-        lost = errors.of_jacobian(problem, system, t, before.y, step)
-        return problem.error_size(jax.lax.stop_gradient(lost), jnp.abs(before.y))
+        start, y = taken.before.elapsed, taken.before.y
+        lost = errors.of_jacobian(
+            problem, self.system(problem, start), problem.time(start), y, taken.step
+        )
+        return problem.error_size(jax.lax.stop_gradient(lost), jnp.abs(y))
+
+    def _slides(self, problem: Problem, taken: Taken) -> Array | None:
+        """Whether an Euler step meets a switch that the solution slides along."""
+        if not self.equation.has_switches:
+            return None
+        switched, solve = Switched(self.equation, problem), taken.step.solve
+        t, y = switched.place(taken.before.elapsed, taken.before.y)
+        h = problem.direction * (taken.after.elapsed - taken.before.elapsed)
+        slope = switched.read((t, y)).value
+        change = h * slope if solve is None else solve(slope, 0 * y) / self.method.gamma
+        return slides(switched, (t, y), (t + h, y + change)) & (taken.after.elapsed == taken.end)
 
     def first_point(self, problem: Problem, differentiated: bool) -> Point:
         point = super().first_point(problem, differentiated)
-        shifts = differentiated and self.shifts
+        breaks = problem.stops is not None or self.equation.effects
+        shifts = differentiated and (
+            self.follows or (breaks and self.equation.switches_after_breaks)
+        )
         return point._replace(shift=Shift(point.elapsed, point.elapsed) if shifts else None)
-
-    @property
-    def shifts(self) -> bool:
-        """Whether the steps move with a perturbation. Transitions that fast need a stiff method."""
-        return self.method.implicit and self.equation.may_shift
 
     def breakpoints(self, problem: Problem) -> Array:
         span = problem.saves[-1:]
@@ -185,9 +219,9 @@ class Adaptive(Stepper):
     def end_of(self, point: Point, index: Array, limit: Array, tape: Any) -> Array:
         return tape.end(index, point.elapsed, limit)
 
-    def blank(self, problem: Problem) -> Array | None:
+    def blank(self, problem: Problem) -> list[Array]:
         if not self.saves_inside(problem):
-            return None
+            return []
         rows = self.max_steps if self.keep_all else len(problem.saves)
         width = dense.width(self.method.dense_rows, len(problem.y0))
         segments = jax.ShapeDtypeStruct((rows + 1, width), problem.y0.dtype)
@@ -196,25 +230,25 @@ class Adaptive(Stepper):
             "the dense output",
             "Lower max_steps." if self.keep_all else "Save at fewer ts.",
         )
-        return jnp.zeros(segments.shape, segments.dtype)
+        return [jnp.zeros(segments.shape, segments.dtype)]
 
-    def to_save(
-        self, problem: Problem, index: Array, before: Point, after: Point, step: Step
-    ) -> tuple[Array, Array, Array]:
-        segment = dense.segment(before.elapsed, after.elapsed, before.y, step)
+    def to_save(self, problem: Problem, index: Array, taken: Taken) -> list[Entry]:
+        if not self.saves_inside(problem):
+            return []
+        segment = dense.segment(taken.before.elapsed, taken.end, taken.before.y, taken.step)
         if self.keep_all:
-            return jnp.bool_(True), index, segment
-        slot = jnp.where(index > 0, count_up_to(problem.saves, before.elapsed), 0)
+            return [Entry(jnp.bool_(True), index, segment)]
+        slot = jnp.where(index > 0, count_up_to(problem.saves, taken.before.elapsed), 0)
         first = row(problem.saves, jnp.minimum(slot, len(problem.saves) - 1))
-        return first <= after.elapsed, slot, segment
+        return [Entry(first <= taken.end, slot, segment)]
 
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
         reached = (problem.saves <= report.elapsed) & (report.accepted > 0)
-        if values.saved is None:
+        if not values.saved:
             return values.y[None], reached
-        rows = values.saved[:-1]
-        written = jnp.where(dense.is_written(rows), jnp.arange(len(rows)), 0)
-        segments = jnp.where(reached[:, None], rows[jax.lax.cummax(written)], 0)
+        rows = values.saved[0][:-1]
+        filled = jnp.where(dense.is_written(rows), jnp.arange(len(rows)), 0)
+        segments = jnp.where(reached[:, None], rows[jax.lax.cummax(filled)], 0)
         times = jnp.where(reached, problem.saves, 0)
         return jax.vmap(dense.evaluate, (0, 0, None))(segments, times, len(problem.y0)), reached
 
@@ -223,4 +257,5 @@ class Adaptive(Stepper):
         return self.method.implicit and size >= 12
 
     def saves_inside(self, problem: Problem) -> bool:
+        """Whether steps leave their segments."""
         return self.keep_all or len(problem.saves) > 1

@@ -10,6 +10,7 @@ from jax import Array
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.linalg.factor import factor
 from jaxcells.linalg.jacobian import matrix_of
+from jaxcells.ode.problem import Problem
 from jaxcells.ode.system import System
 
 _MOST_ITERATIONS = 60
@@ -20,10 +21,11 @@ def correction(system: System, t: Array, y: Array) -> Array:
     return system.solver(t, y, jnp.zeros_like(t))(system.rhs(t, y), jnp.zeros_like(y))
 
 
-def consistent(system: System, t: Array, y: Array, tolerance: Array) -> Array:
+def consistent(system: System, t: Array, y: Array, problem: Problem) -> Array:
     """The state with the same M y that satisfies the algebraic equations; NaN if none is found."""
     mass = system.mass
     assert mass is not None
+    tolerance = jax.lax.stop_gradient(problem.tolerance(jnp.abs(y))) / 100
 
     def residual(z: Array) -> Array:
         return mass.matrix @ (z - y) - mass.algebraic @ system.rhs(t, z)

@@ -95,21 +95,19 @@ def end(start: Array, size: Array, limit: Array) -> Array:
     return jnp.where(start + 1.01 * size >= limit, limit, start + size)
 
 
-def sizes(
-    problem: Problem, errors: Errors, y: Array, after: Array, floor: Array | float = 0
-) -> Errors:
-    """The errors of a step from `y` to `after`, in units of the tolerance.
+def sizes(problem: Problem, errors: Errors, y: Array, floor: Array | float = 0) -> Errors:
+    """The errors of a step from `y`, in units of the tolerance.
 
     An entry's tolerance is that of its larger end, or of `floor`.
     """
-    magnitude = jnp.maximum(jnp.maximum(jnp.abs(y), jnp.abs(after)), floor)
+    magnitude = jnp.maximum(jnp.maximum(jnp.abs(y), jnp.abs(errors.y)), floor)
     # Where the new state is infinite, the tolerance would be too; 0 · ∞ makes it NaN instead.
     at_end = problem.error_size(errors.end + 0 * magnitude, magnitude)
     if errors.within is None:
-        return Errors(at_end, None)
+        return Errors(at_end, None, None)
     magnitude = jnp.maximum(magnitude, jnp.abs(errors.read).max(0))
     within = problem.error_size(jnp.abs(errors.within).max(0), magnitude)
-    return Errors(at_end, jnp.where(jnp.isfinite(within), within, 0))
+    return Errors(at_end, None, jnp.where(jnp.isfinite(within), within, 0))
 
 
 def smallest_size(elapsed: Array) -> Array:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.ode.indexing import count_up_to
 from jaxcells.ode.methods.base import Step
 
 
@@ -29,6 +30,18 @@ def evaluate(segment: Array, elapsed: Array, size: int) -> Array:
     theta = (elapsed - segment[0]) / jnp.where(is_written(segment), segment[1], 1)
     y, increment, *coefficients = segment[2:].reshape(-1, size)
     return polynomial(y, increment, coefficients, theta)
+
+
+def starts(segments: Array, steps: Array) -> Array:
+    """Where each of a solve's consecutive segments starts; infinite for the unused rows."""
+    used = jnp.arange(len(segments)) < steps
+    return jnp.where(used, jax.lax.stop_gradient(segments[:, 0]), jnp.inf)
+
+
+def at(segments: Array, starts: Array, elapsed: Array, last: Array) -> Array:
+    """The state from consecutive segments. Only the last to start at `elapsed` can be empty."""
+    segment = segments[jnp.maximum(count_up_to(starts, elapsed) - 1, 0)]
+    return jnp.where(is_written(segment), evaluate(segment, elapsed, len(last)), last)
 
 
 def velocity(segment: Array, elapsed: Array, size: int) -> Array:

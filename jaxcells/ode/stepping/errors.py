@@ -16,6 +16,7 @@ class Errors(NamedTuple):
     """Estimates of a step's errors: vectors like the state, or their sizes."""
 
     end: Array
+    y: Any  # the state that `end` is the error of
     within: Array | None  # of the dense output, at a few points; None if there is no need
     read: Any = None  # magnitudes that this error may be relative to
 

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.core.placement import vary, varying_axes
-from jaxcells.ode.indexing import put, row, rows_of
-from jaxcells.ode.methods.base import Step
+from jaxcells.ode.indexing import row, rows_of
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Reason, Report, growth
-from jaxcells.ode.stepping.stepper import Point, Stepper, Values
+from jaxcells.ode.stepping.stepper import Entry, Point, Stepper, Taken, Values, written
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +34,11 @@ class Fixed(Stepper):
         size = (limit - point.elapsed) / left.astype(limit.dtype)
         return jnp.where(left == 1, limit, point.elapsed + size)
 
-    def blank(self, problem: Problem) -> Array:
-        return rows_of(problem.y0, len(problem.breakpoints))
+    def blank(self, problem: Problem) -> list[Array]:
+        return [rows_of(problem.y0, len(problem.breakpoints))]
 
-    def to_save(
-        self, problem: Problem, index: Array, before: Point, after: Point, step: Step
-    ) -> tuple[Array, Array, Array]:
-        return index % self.steps == self.steps - 1, index // self.steps, after.y
+    def to_save(self, problem: Problem, index: Array, taken: Taken) -> list[Entry]:
+        return [Entry(index % self.steps == self.steps - 1, index // self.steps, taken.after.y)]
 
     def solve(
         self, problem: Problem, probe: Any = None, tape: Any = None
@@ -50,11 +47,11 @@ class Fixed(Stepper):
             point, saved, tape = carry
             limit = row(problem.breakpoints, self.next_breakpoint(problem, point, index))
             taken = self.advance(problem, point, self.end_of(point, index, limit), limit)
-            _, slot, value = self.to_save(problem, index, *taken)
-            return taken[1], put(saved, slot, value), tape and tape.write(index, point, limit, True)
+            saved = written(saved, self.to_save(problem, index, taken))
+            return taken.after, saved, tape and tape.write(index, point, limit, True)
 
         first = self.first_point(problem, tape is not None), self.blank(problem), tape
-        (point, saved, tape), _ = jax.lax.scan(
+        (point, (saved,), tape), _ = jax.lax.scan(
             lambda carry, index: (take(index, carry), None),
             vary(first, varying_axes(problem)),
             jnp.arange(self.most_steps(problem), dtype=jnp.int32),
@@ -74,11 +71,11 @@ class Fixed(Stepper):
             growth(problem.y0, problem.y0),
             0 * elapsed,
         )
-        return Values(point.y, saved), report, tape
+        return Values(point.y, [saved]), report, tape
 
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
         rows = _ends(problem)[1]
-        return values.saved[rows], rows < report.accepted // self.steps
+        return values.saved[0][rows], rows < report.accepted // self.steps
 
 
 def _ends(problem: Problem) -> tuple[Array, Array]:

@@ -1,0 +1,109 @@
+"""The result of a solve with events or dense output."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcells.core.checks import checked_array
+from jaxcells.core.mapping import over_axes
+from jaxcells.core.placement import select
+from jaxcells.core.types import DType, PyTree
+from jaxcells.linalg.ravel import Layout
+from jaxcells.ode.events import EventRecord
+from jaxcells.ode.status import Stats, Status
+from jaxcells.ode.stepping import dense
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class DenseOutput:
+    """Every step's polynomial. Arrays may have the leading axes of a batch."""
+
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    dtypes: tuple[DType, ...] = dataclasses.field(metadata={"static": True})
+    origin: Array  # ts[0], as a sum of two terms, since the dtype may not hold it
+    direction: Array
+    segments: Array
+    starts: Array  # of the segments; infinite for those that are unused
+    end: Array  # elapsed; negative if nothing was reached
+    y_end: Array
+
+    def evaluate(self, t: Any) -> PyTree:
+        """See `ExtendedSolution.evaluate`."""
+        t = checked_array("evaluate", "t", t, "iuf", np.shape(t))
+        if isinstance(t, jax.Array):
+            parts = t.astype(self.end.dtype), jnp.zeros(t.shape, self.end.dtype)
+        else:
+            parts = in_two_terms(t, self.end.dtype)
+        return _evaluate(self, *parts)
+
+
+def in_two_terms(t: np.ndarray, dtype: DType) -> tuple[Any, Any]:
+    """A time on the host as its rounded value and the rest."""
+    with np.errstate(invalid="ignore"):
+        return t.astype(dtype), (t - t.astype(dtype).astype(float)).astype(dtype)
+
+
+@jax.jit
+def _evaluate(output: DenseOutput, t: Array, rest: Array) -> PyTree:
+    def one(own: DenseOutput, t: Array, rest: Array) -> Array:
+        elapsed = own.direction * ((t - own.origin[0]) + (rest - own.origin[1]))
+        slack = 2 * jnp.finfo(t.dtype).eps * jnp.maximum(jnp.abs(t), own.end)
+        inside = (elapsed >= -slack) & (elapsed <= own.end + slack) & (own.end >= 0)
+        inside &= jnp.isfinite(t)
+        y = dense.at(own.segments, own.starts, jnp.where(inside, elapsed, 0), own.y_end)
+        return select(inside, y, jnp.nan)
+
+    def member(own: DenseOutput) -> Array:
+        return over_axes(lambda *time: one(own, *time), t.ndim)(t, rest)
+
+    return as_state(output.layout, output.dtypes, over_axes(member, output.end.ndim)(output))
+
+
+def as_state(layout: Layout, dtypes: tuple[DType, ...], vectors: Array) -> PyTree:
+    """Vectors as the user's pytree, with these dtypes."""
+    leaves = jax.tree.leaves(layout.unravel(vectors))
+    return layout.structure.unflatten([a.astype(d) for a, d in zip(leaves, dtypes, strict=True)])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExtendedSolution:
+    """The result of `solve` with `events` or `dense`.
+
+    Attributes:
+        ts: The save times.
+        ys: The structure of `y0`, with a leading axis along `ts`. NaN where not reached.
+        status: A value of `Status`, as an integer array.
+        stats: `stats.accepted` and `stats.rejected` count the steps.
+        events: A record for each of `events`, with `count`, `ts` and `ys`.
+        t_end: Where the solve ended.
+        y_end: The state there, after any effect.
+    """
+
+    ts: Array
+    ys: PyTree
+    status: Array
+    stats: Stats
+    events: tuple[EventRecord, ...]
+    t_end: Array
+    y_end: PyTree
+    _dense: DenseOutput | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def ok(self) -> Array:
+        """Whether the solve reached its end, or a terminal event."""
+        return (self.status == Status.SUCCESS.value) | (self.status == Status.EVENT.value)
+
+    def evaluate(self, t: Any) -> PyTree:
+        """The state at a time, or at an array of times; NaN outside the part that was solved.
+
+        It needs `dense=True`. At a jump or an event, it is the state after the effect.
+        """
+        if self._dense is None:
+            raise ValueError("evaluate: expected a solve with dense=True, got one without.")
+        return self._dense.evaluate(t)

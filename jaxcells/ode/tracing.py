@@ -1,0 +1,161 @@
+"""From the user's `f(t, y, args)` on pytrees to an equation on real vectors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcells._jax.program import Program
+from jaxcells.core.checks import check_shape
+from jaxcells.core.placement import is_complex, vary, varying_axes
+from jaxcells.core.types import DType, PyTree
+from jaxcells.linalg.colouring import Sparsity
+from jaxcells.linalg.ravel import Layout
+from jaxcells.linalg.structured import DenseJacobian
+from jaxcells.ode.equation import Effect, Equation
+from jaxcells.ode.events import Event, Jumps
+
+
+class StructuredFunction(ABC):
+    """A right-hand side that may know its own Jacobian."""
+
+    @abstractmethod
+    def __call__(self, t: Array, y: PyTree, args: Any) -> PyTree:
+        """dy/dt."""
+
+    @abstractmethod
+    def jacobian(self, t: Array, y: PyTree, args: Any) -> Any:
+        """∂f/∂y as one of `linalg.structured`, or None to leave it to forward mode."""
+
+
+def trace_equation(
+    f: Callable[..., PyTree],
+    jac: Callable[..., Array] | None,
+    sparsity: Sparsity | None,
+    args: PyTree,
+    layout: Layout,
+    dtype: DType,
+    axes: frozenset[str],
+    implicit: bool,
+    events: Sequence[Event | Jumps] = (),
+) -> tuple[Equation, tuple[Array, ...]]:
+    """Trace `f`, any given Jacobian and the events; return the equation and its constants."""
+    leaves, structure = jax.tree.flatten(args)
+    # Python's integers, flags and strings stay as they are, so that `f` can branch on them.
+    dynamic = [isinstance(v, jax.Array | np.ndarray | np.inexact | float | complex) for v in leaves]
+    arrays = [leaf for leaf, flag in zip(leaves, dynamic, strict=True) if flag]
+    axes |= varying_axes(arrays)
+    arrays = vary(arrays, axes)
+
+    def unpacked(
+        function: Callable[..., Any], arrays: list[Array], t: Array, y: Array, *rest: Array
+    ) -> Any:
+        values = iter(arrays)
+        filled = [next(values) if flag else v for v, flag in zip(leaves, dynamic, strict=True)]
+        return function(t, layout.unravel(y), jax.tree.unflatten(structure, filled), *rest)
+
+    def like_y0(name: str, value: PyTree) -> Array:
+        return vary(layout.ravel(_checked_state(name, value, layout), dtype), axes)
+
+    def rhs(*inputs: Any) -> Array:
+        return like_y0("f", unpacked(f, *inputs))
+
+    def traced(event: Any) -> Effect:
+        def change(arrays: list[Array], i: Array, t: Array, y: Array) -> Array:
+            number = [i] if isinstance(event, Jumps) else []
+            return like_y0("an effect", unpacked(event.effect, arrays, t, y, *number))
+
+        def condition(*inputs: Any) -> Array:
+            return vary(_checked_condition(unpacked(event.condition, *inputs)).astype(dtype), axes)
+
+        i = vary(jnp.int32(0), axes)
+        if isinstance(event, Jumps):
+            count = len(event.times)
+            return Effect(Program(change, arrays, (i, t, y), pool) if count else None, jumps=count)
+        changes = event.effect and Program(change, arrays, (i, t, y), pool)
+        watched = Program(condition, arrays, (t, y), pool)
+        return Effect(changes, watched, int(event.direction), bool(event.terminal))
+
+    def jacobian(*inputs: Any) -> Any:
+        if jac is None:
+            assert isinstance(f, StructuredFunction)
+            given = unpacked(f.jacobian, *inputs)
+        else:
+            given = DenseJacobian(real_matrix("the result of jac", unpacked(jac, *inputs), layout))
+        return jax.tree.map(lambda leaf: leaf.astype(dtype), given)
+
+    t, y = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((layout.size,), dtype)
+    if axes:
+        t, y = vary((jnp.zeros(t.shape, dtype), jnp.zeros(y.shape, dtype)), axes)
+    pool: list[Array] = []
+    given = implicit and (jac is not None or isinstance(f, StructuredFunction))
+    equation = Equation(
+        Program(rhs, arrays, (t, y), pool),
+        Program(jacobian, arrays, (t, y), pool) if given else None,
+        sparsity,
+        users_jacobian=jac is not None,
+        effects=tuple(map(traced, events)),
+    )
+    if varying_axes(pool) - axes:  # A closed-over value varies inside shard_map, so y will too.
+        return trace_equation(
+            f, jac, sparsity, args, layout, dtype, axes | varying_axes(pool), implicit, events
+        )
+    if implicit and equation.rhs.traits.custom_vjp - ({"y"} if given else set()):
+        raise TypeError(
+            "solve: got a custom_vjp function of t or y in f; expected f to have forward mode, by "
+            "which a Rosenbrock method gets its Jacobian. Give the function a custom_jvp instead, "
+            "or use method=Tsit5() with reverse mode."
+        )
+    return equation, tuple(pool)
+
+
+def real_matrix(name: str, value: Any, layout: Layout) -> Array:
+    """Check a matrix over the state."""
+    matrix = jnp.asarray(value)
+    if is_complex(matrix):
+        raise TypeError(
+            f"solve: expected {name} to be real, got {matrix.dtype}. A matrix over a complex state "
+            "acts on the real parts, then the imaginary parts: A is [[Re A, -Im A], [Im A, Re A]]."
+        )
+    if layout.size == 1 and matrix.size == 1:
+        matrix = matrix.reshape(1, 1)
+    check_shape("solve", name, matrix, (layout.size, layout.size))
+    return matrix
+
+
+def _checked_condition(value: Any) -> Array:
+    if not hasattr(value, "shape") and not isinstance(value, int | float):
+        raise TypeError(f"solve: expected an Event's condition to return a scalar, got {value!r}.")
+    value = jnp.asarray(value)
+    if value.shape != ():
+        raise ValueError(
+            f"solve: expected an Event's condition to return a scalar, got shape {value.shape}. "
+            "For several conditions, pass a list of events."
+        )
+    if value.dtype == bool or is_complex(value):
+        raise TypeError(
+            f"solve: expected an Event's condition to return a real number, got {value.dtype}. It "
+            "fires where it crosses zero, so write y - 1 for y > 1."
+        )
+    return value
+
+
+def _checked_state(name: str, state: PyTree, layout: Layout) -> PyTree:
+    got = Layout.of(state)
+    if (got.structure, got.shapes) != (layout.structure, layout.shapes):
+        raise ValueError(
+            f"solve: expected {name} to return the structure and shapes of y0, "
+            f"{layout.structure.unflatten(layout.shapes)}, "
+            f"got {got.structure.unflatten(got.shapes)}. "
+            "A list counts as a pytree of its items; jnp.array makes a vector of it."
+        )
+    if any(mine > theirs for mine, theirs in zip(got.complex, layout.complex, strict=True)):
+        raise TypeError(
+            f"solve: expected {name} to return real values for a real y0, got complex ones. "
+            "y0 fixes the dtype, so make y0 complex."
+        )
+    return state

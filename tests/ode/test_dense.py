@@ -1,0 +1,70 @@
+"""`dense=True`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxcells as jc
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def rotating(rate, ts=(0.0, 3.0), **options):
+    options = {"rtol": 1e-8, "atol": 1e-10, "max_steps": 500, "dense": True} | options
+    return jc.solve(lambda t, y, k: {"z": 1j * k * y["z"]}, {"z": 1 + 0j}, ts, rate, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": jc.Tsit5()}, {"fixed_steps": 100}], ids=str)
+@pytest.mark.parametrize("end", [3.0, -3.0])
+def test_values_within_the_span_and_nan_outside(end, options):
+    sol, ts = rotating(2.0, (0.0, end), **options), np.linspace(0, end, 12).reshape(3, 4)
+    assert isinstance(sol, jc.ExtendedSolution) and sol.events == () and sol.t_end == end
+    assert_allclose(sol.evaluate(ts)["z"], np.exp(2j * ts), atol=1e-6)
+    assert_allclose(sol.ys["z"], np.exp([0, 2j * end]), atol=1e-6)
+    assert sol.evaluate(end / 2)["z"].shape == ()
+    assert np.isnan(sol.evaluate([-0.01 * end, 1.01 * end, np.nan, np.inf])["z"]).all()
+
+
+@pytest.mark.parametrize("transform", [jax.grad, jax.hessian])
+def test_derivatives_in_the_parameter_and_the_time(transform):
+    got = jax.jit(transform(lambda p: rotating(p[0], method=jc.Tsit5()).evaluate(p[1])["z"].real))
+    for point in np.array([[2.0, 1.3], [2, 3]]):
+        assert_allclose(got(point), transform(lambda p: jnp.cos(p[0] * p[1]))(point), atol=1e-4)
+
+
+def test_a_batched_solution():
+    rates, ts = np.array([1.0, 2, np.nan]), np.array([0.5, 2])
+    sol = jax.jit(jax.vmap(rotating))(rates)
+    assert_allclose(sol.evaluate(ts)["z"], np.exp(1j * np.outer(rates, ts)), atol=1e-6)
+
+
+def test_with_jumps_and_a_terminal_event():
+    events = [
+        jc.Jumps([0.0, 1], lambda t, y, _, i: y + 1),
+        jc.Event(lambda t, y, _: t - 2, terminal=True),
+    ]
+    sol = jc.solve(lambda t, y, _: 1.0, 0.0, [0, 1, 3], events=events, dense=True)
+    assert_allclose(sol.evaluate([0, 0.999, 1, 2, 2.001]), [1, 1.999, 3, 4, np.nan])
+    assert_allclose(sol.ys, [1, 3, np.nan])
+
+
+def test_an_algebraic_variable_is_within_the_tolerance():
+    f = lambda t, y, _: jnp.stack([-0.01 * y[0], y[1] - jnp.sin(3 * t)])  # noqa: E731
+    sol = jc.solve(f, np.array([1.0, 0]), [0, 10], mass_matrix=np.diag([1.0, 0]), dense=True)
+    ts = np.linspace(0, 10, 201)
+    assert_allclose(sol.evaluate(ts)[:, 1], np.sin(3 * ts), atol=1e-2)
+
+
+def test_large_times_keep_their_digits_in_float32():
+    with jax.enable_x64(False):
+        sol = jc.solve(lambda t, y, _: -y, 1.0, 1.7e9 + np.array([5.0, 7]), dense=True)
+        assert_allclose(sol.evaluate(1.7e9 + 6), np.exp(-1), rtol=1e-3)
+
+
+def test_without_it():
+    plain = jc.solve(lambda t, y, _: -y, 1.0, [0, 1])
+    assert isinstance(plain, jc.Solution) and len(plain) == 4
+    with pytest.raises(ValueError, match="dense=True"):
+        jc.solve(lambda t, y, _: -y, 1.0, [0, 1], events=[]).evaluate(0.5)
