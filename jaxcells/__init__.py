@@ -42,6 +42,7 @@ from jaxcells.ode.methods.rosenbrock23 import Rosenbrock23
 from jaxcells.ode.methods.tsit5 import Tsit5
 from jaxcells.ode.solve import solve
 from jaxcells.ode.status import SolveError, Status
+from jaxcells.ode.steady import steady_state
 
 __version__ = "0.1.0"
 
@@ -94,4 +95,5 @@ __all__ = [
     "setup",
     "solve",
     "state_jacobian",
+    "steady_state",
 ]

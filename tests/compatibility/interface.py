@@ -7,11 +7,13 @@ from pathlib import Path
 
 from jaxcells.analysis.fixed_points import FixedPoints
 from jaxcells.ode.status import Solution, Stats
+from jaxcells.ode.steady import SteadyState
 
 SNAPSHOT = Path(__file__).with_name("interface.json")
 INTEROP = [f"jaxcells.interop.{name}" for name in ("flax", "torch", "onnx", "diffrax")]
 MODULES = ["jaxcells", "jaxcells.testing", *INTEROP]
-RESULTS = (Solution, Stats, FixedPoints)  # Users get these back, but never need to import them.
+# Users get these back, but never need to import them.
+RESULTS = (Solution, Stats, FixedPoints, SteadyState)
 
 
 def interface_of(module):

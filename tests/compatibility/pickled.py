@@ -51,6 +51,7 @@ LSTMState(h=jnp.arange(2.0), c=jnp.ones(2))
 solve(lambda t, y, _: {"y": -y["y"]}, {"y": 1.0}, (0.0, 1.0), method=Tsit5(), fixed_steps=4)
 fixed_points(RNNCell(1, 1, use_bias=False), {"weight_ih": np.float32([[1]]), \
 "weight_hh": np.float32([[2]])}, np.float32([[1]]), np.float32([0]))
+steady_state(lambda t, y, _: {"y": 1 - y["y"]}, {"y": 0.0})
 tuple(Status(number) for number in range(5))
 SolveError("solve failed with MAX_STEPS")
 """.strip().splitlines()
