@@ -140,21 +140,21 @@ def test_first_and_second_derivatives_keep_the_conservation_laws(x64):
     # The last two start at rest, where only the derivatives have to settle.
     ps = jnp.array([[1, 2, 3, 0.5], [2, 1, 1e-8, 3e-8], [0, 2, 3, 0.5], [0, 1, 1e-8, 1e-8]])
 
-    def both(function):
-        gradient = jax.grad(function)
-        return jax.jit(jax.vmap(jax.jacfwd(lambda p: (gradient(p),) * 2, has_aux=True)))(ps)
+    def derivatives(function):
+        def along(s, p):
+            return function(p + s * jnp.array([1, -0.7, 0.4, 1.3]) * jnp.where(p == 0, 1, p))
 
-    units = np.where(ps == 0, 1, ps)
-    found, exact = both(functools.partial(bound, **TIGHT)), both(bound_exactly)
-    assert_allclose(found[1] * units, exact[1] * units, atol=1e-7)
-    squares = units[:, None] * units[:, :, None]
-    assert_allclose(found[0] * squares, exact[0] * squares, atol=1e-6)
+        both = jax.jit(lambda p: jax.jvp(lambda s: jax.grad(along)(s, p), (0.0,), (1.0,)))
+        return [both(p) for p in ps]
+
+    found = derivatives(functools.partial(bound, method=jc.Tsit5(), **TIGHT))
+    assert_allclose(found, derivatives(bound_exactly), rtol=0, atol=1e-7)
 
 
-def test_float32_gradient_with_an_explicit_method():
+def test_a_derivative_in_float32():
     p = jnp.array([1, 2, 3, 0.5])
-    found = jax.value_and_grad(functools.partial(bound, method=jc.Tsit5()))(p)
-    for mine, exact in zip(found, jax.value_and_grad(bound_exactly)(p), strict=True):
+    found = jax.jvp(bound, (p,), (p**2,))
+    for mine, exact in zip(found, jax.jvp(bound_exactly, (p,), (p**2,)), strict=True):
         assert mine.dtype == jnp.float32
         assert_allclose(mine, exact, rtol=1e-4)
 
@@ -220,10 +220,9 @@ def test_a_dae(x64):
         return (jnp.sqrt(1 + 4 * p[0] * p[1]) - 1) / (2 * p[1])
 
     p = jnp.array([2.0, 3.0])
-    for mine, theirs in zip(*(jax.value_and_grad(g)(p) for g in (free, exact)), strict=True):
-        assert_allclose(mine, theirs, rtol=1e-6)
+    assert_allclose(jax.jvp(free, (p,), (p,)), jax.jvp(exact, (p,), (p,)), rtol=1e-6)
     with pytest.raises(jc.SolveError, match="algebraic equations"):
-        jax.value_and_grad(free)(p, 1.0)
+        jax.jvp(functools.partial(free, offset=1.0), (p,), (p,))
 
 
 def test_inputs_that_depend_on_time(x64):
