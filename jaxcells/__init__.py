@@ -44,6 +44,7 @@ from jaxcells.ode.methods.rosenbrock23 import Rosenbrock23
 from jaxcells.ode.methods.tsit5 import Tsit5
 from jaxcells.ode.solve import solve
 from jaxcells.ode.status import Solution, SolveError, Status
+from jaxcells.ode.steady import steady_state
 
 __version__ = "0.1.0"
 
@@ -100,4 +101,5 @@ __all__ = [
     "setup",
     "solve",
     "state_jacobian",
+    "steady_state",
 ]
