@@ -17,6 +17,7 @@ from jaxcells.cells.mgu import MGUCell
 from jaxcells.cells.minimal import MinGRUCell, MinLSTMCell
 from jaxcells.cells.rnn import RNNCell
 from jaxcells.cells.xlstm import MLSTMCell, SLSTMCell
+from jaxcells.continuous.cde import CDECell
 from jaxcells.continuous.ctrnn import CTRNN
 from jaxcells.continuous.field import Field, ode_function
 from jaxcells.continuous.gru_ode import GRUODE
@@ -40,6 +41,7 @@ from jaxcells.ode.methods.rodas4 import Rodas4
 from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.methods.rosenbrock23 import Rosenbrock23
 from jaxcells.ode.methods.tsit5 import Tsit5
+from jaxcells.ode.path import Path
 from jaxcells.ode.solve import solve
 from jaxcells.ode.status import SolveError, Status
 
@@ -51,6 +53,7 @@ __all__ = [
     "LTC",
     "AntisymmetricRNNCell",
     "Bidirectional",
+    "CDECell",
     "Cell",
     "CfCCell",
     "Chain",
@@ -76,6 +79,7 @@ __all__ = [
     "NeuralODE",
     "ODECell",
     "ODERNNCell",
+    "Path",
     "RNNCell",
     "Recurrence",
     "Relaxation",

@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxcells._jax.fingerprint import fingerprint
 from jaxcells._jax.jaxprs import Interpreter, Rule, opened, primitives
+from jaxcells._jax.knots import Knots, knots_of
 from jaxcells._jax.meshes import on_this_mesh
 from jaxcells._jax.traits import Traits
 from jaxcells._jax.values import PyTree, explicit_mesh
@@ -45,6 +46,10 @@ class Program:
     def primitives(self) -> frozenset[str]:
         """The names of the primitives that it uses."""
         return primitives(self._jaxpr)
+
+    def knots(self, constants: Sequence[Array]) -> Knots:
+        """The times at which it passes a knot of a path."""
+        return knots_of(self._jaxpr, [constants[index] for index in self.uses])
 
     def __call__(
         self,

@@ -96,6 +96,10 @@ class Layer(Component):
         """Whether a step with `dt = 0` would discard its input."""
         return False
 
+    def _dropped_input(self) -> float:
+        """What a dropped step, whose results are discarded, is given in place of its input."""
+        return 0
+
     def _check_dt(self, dt: Any) -> None:
         """Refuse a concrete `dt` that the layer cannot take."""
 

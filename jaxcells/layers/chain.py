@@ -61,6 +61,9 @@ class Chain(Container):
     def _children(self) -> dict[str, Layer]:
         return {f"{_PREFIX}{i}": as_layer(self, layer) for i, layer in enumerate(self.layers)}
 
+    def _dropped_input(self) -> float:
+        return self._flat()[0]._dropped_input()
+
     def _flat(self, start: int = 0) -> list[Layer]:
         """The layers from `start` on, with inner chains opened."""
         rest = [as_layer(self, layer) for layer in self.layers[start:]]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.values import is_inexact
 from jaxcells.core.calling import checked_context, compiled, context_for
 from jaxcells.core.checks import check_flag, name_of
 from jaxcells.core.layer import Layer
@@ -117,7 +118,8 @@ class Recurrence(Layer):
         initial = None if schedule.reset is None else self._start(params, None, xs, **context)
         xs = jnp.moveaxis(xs, axis, 0)
         if schedule.keep is not None:
-            xs = select(schedule.keep, xs, jnp.zeros_like(xs))
+            filler = self.cell._dropped_input() if is_inexact(xs) else 0
+            xs = select(schedule.keep, xs, jnp.full_like(xs, filler))
         own = {} if schedule.dt is None else {"dt": schedule.dt}
         if "key" in context:
             own["key"] = jax.random.split(context.pop("key"), len(xs))

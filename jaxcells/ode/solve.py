@@ -20,6 +20,7 @@ from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.autodiff.adjoint import with_adjoint
 from jaxcells.ode.autodiff.integrate import integrate
 from jaxcells.ode.equation import real_matrix, trace_equation
+from jaxcells.ode.knots import with_knots
 from jaxcells.ode.mass import Mass
 from jaxcells.ode.memory import check_fits
 from jaxcells.ode.methods.base import Method
@@ -91,7 +92,8 @@ def solve(
     y0, ts = options.as_state(y0), options.as_times("ts", ts)
     layout, dtype = Layout.of(y0), widened(real_dtype(common_dtype(y0)))
     options.check_tolerances(rtol, atol, dtype, adaptive=fixed_steps is None)
-    times = elapsed_times(ts, None if stops is None else options.as_times("stops", stops), dtype)
+    stops = None if stops is None else options.as_times("stops", stops)
+    times = elapsed_times(ts, stops, dtype)
     if throw and concrete_or_none(times.good_times) == np.False_:
         report = Report(*jnp.array([Reason.BAD_TIMES.value, 0, 0, 0, 0, 0]))
         raise failure(report, concrete_or_none(times.origin), method, dtype)
@@ -108,6 +110,10 @@ def solve(
         equation, constants = trace_equation(
             f, jac, jac_sparsity, args, layout, dtype, varying_axes(arrays), method.implicit
         )
+        stops, knots = with_knots(stops, equation.rhs, constants, dtype)
+        if knots:
+            times, max_steps = elapsed_times(ts, stops, dtype), max_steps + knots
+            arrays = y0, times, *arrays[2:]
         stepper: Stepper = (
             Adaptive(equation, method, max_steps)
             if fixed_steps is None

@@ -45,7 +45,7 @@ def elapsed_times(ts: Any, stops: Any, dtype: DType) -> Times:
         elapsed = (direction * (ts - ts[0])).astype(dtype)
         good = xp.isfinite(elapsed).all() & (direction * xp.diff(ts) >= 0).all()
         if stops is not None:
-            good &= xp.isfinite(stops).all()
+            good &= ~xp.isnan(stops).any()
             stops = (_in_order if xp is np else _traced_in_order)(stops, direction)
             stops = Stops((direction * (stops - ts[0])).astype(dtype), xp.asarray(stops, dtype))
     saves = xp.where(good, elapsed[min(1, len(ts) - 1) :], 0)

@@ -46,6 +46,8 @@ GRUODE(2, 4)
 LTC(2, 4)
 ODECell(CTRNN(2, 4), method=Tsit5(), fixed_steps=8)
 ODERNNCell(GRUCell(2, 4), Dense(4, 4), method=Tsit5(), fixed_steps=8)
+CDECell(2, 4, Dense(4, 8), method=Tsit5(), fixed_steps=8)
+CDECell(2, 4, Dense(4, 8), kind="linear", method=Tsit5(), fixed_steps=8)
 NeuralODE(Dense(2, 2), method=Tsit5(), fixed_steps=8)
 """.strip().splitlines()
 

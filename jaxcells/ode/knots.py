@@ -1,0 +1,96 @@
+"""The knots of the paths that f evaluates, as stops."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcells._jax.knots import Lookup
+from jaxcells._jax.program import Program
+from jaxcells._jax.values import concrete_or_none, is_traced
+from jaxcells.core.placement import vary, varying_axes
+from jaxcells.core.types import DType
+from jaxcells.ode.path import check_resolved
+from jaxcells.ode.stepping.shift import tangent_of
+
+
+def with_knots(stops: Any, rhs: Program, constants: Sequence[Any], dtype: DType) -> tuple[Any, int]:
+    """`stops`, a vector or None, joined with the knots of `rhs`; and how many those are."""
+    found, missed = rhs.knots(constants)
+    if missed and stops is None:
+        warnings.warn(
+            "solve: f evaluates a Path, but the times at which it passes the knots cannot be "
+            "worked out: it is inside a branch, a loop or a custom derivative, or at a function of "
+            "t that is not affine. Steps may pass over what happens there. Pass those times in "
+            "stops; for path(t), they are path.times.",
+            stacklevel=3,
+        )
+    if not found:
+        return stops, 0
+    # The knots come first, since of equal stops the first lends its tangent to the step.
+    parts = [_times(lookup, dtype) for lookup in found]
+    count = sum(map(len, parts))
+    parts += [] if stops is None else [stops]
+    on_host = [None if is_traced(part) else concrete_or_none(part) for part in parts]
+    if all(part is not None for part in on_host):  # Then `ts` keeps all its digits.
+        return np.concatenate([np.asarray(part, np.float64) for part in on_host]), count
+    return jnp.concatenate([jnp.asarray(part, float) for part in parts]), count
+
+
+def _times(lookup: Lookup, dtype: DType) -> Any:
+    """The times at which a path passes its knots."""
+    if (position := lookup.position) is None:
+        return _resolved(lookup.knots, dtype)
+    pool: list[Any] = []
+    t = jax.ShapeDtypeStruct((), dtype)
+    program = Program(lambda _, t, y: position(t).ravel(), [], t, t, pool)
+    return _crossings(program, dtype, lookup.rounding, pool, lookup.knots)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@jax.numpy_dtype_promotion("standard")
+def _crossings(
+    position: Program, dtype: DType, rounding: float, constants: list[Array], knots: Array
+) -> Array:
+    """The t at which each entry of an affine `position` is each knot.
+
+    A step sees f from its own side only if the stop is where f, rounding and all, changes its
+    interval. So the formula gives the derivatives, and bisection gives the last digits.
+    """
+    zero = jnp.zeros((), dtype)
+    offsets, rates = jax.jvp(lambda t: position(constants, t, zero), (zero,), (zero + 1,))
+
+    def one(entry: Array, knot: Array) -> Array:
+        real = ~jnp.isinf(knot) & (rates[entry] != 0)
+        knot, rate = jnp.where(real, knot, 0), jnp.where(real, rates[entry], 1)
+        time = ((knot - offsets[entry]) / rate).astype(dtype)
+        blur = (8 * rounding * (abs(knot) + abs(offsets[entry])) / abs(rate)).astype(dtype)
+
+        def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (ends[0] + ends[1]) / 2
+            passed = (position(constants, middle, zero)[entry] >= knot) == (rate > 0)
+            return jnp.where(passed, ends[0], middle), jnp.where(passed, middle, ends[1])
+
+        ends = vary(jax.lax.stop_gradient((time - blur, time + blur)), varying_axes(constants))
+        found = jax.lax.fori_loop(0, jnp.finfo(dtype).bits, halve, ends)[1]
+        return jnp.where(real, found + tangent_of(time), jnp.inf)
+
+    return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(jnp.arange(len(rates)), knots).ravel()
+
+
+def _resolved(knots: Any, dtype: DType) -> Any:
+    """The knots, unless a t of `dtype` cannot tell them apart: then an error or, if traced, NaN."""
+    if knots.dtype.itemsize <= jnp.dtype(dtype).itemsize:
+        return knots
+    if (values := concrete_or_none(knots)) is not None:
+        check_resolved("solve", values, dtype)
+        return knots
+    real = jnp.isfinite(knots)
+    span = knots.max(where=real, initial=-jnp.inf) - knots.min(where=real, initial=jnp.inf)
+    moved = abs(knots.astype(dtype).astype(knots.dtype) - knots).max(where=real, initial=0)
+    return jnp.where((span > 0) & (moved * real.sum(dtype=span.dtype) > 1e-2 * span), jnp.nan, knots)
