@@ -20,7 +20,7 @@ LAYER = jc.Chain(
     jc.Dense(WIDTH, HIDDEN * INPUT, activation=jnp.tanh),
 )
 OPTIMISER = optax.adam(1e-3)
-MAX_STEPS = 512  # of Diffrax, over a whole series. It keeps a checkpoint for each.
+MAX_STEPS = 768  # of Diffrax, over a whole series. It keeps a checkpoint for each.
 
 
 def cde(**options):

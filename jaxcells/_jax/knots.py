@@ -27,6 +27,7 @@ class Lookup(NamedTuple):
     knots: Any  # a vector, padded with inf
     position: Callable[[Array], Array] | None  # affine, but for its rounding; None for t itself
     rounding: float
+    axes: frozenset[str]  # those of `shard_map` along which t varies
 
 
 class Knots(NamedTuple):
@@ -60,7 +61,8 @@ def knots_of(jaxpr: Any, constants: Sequence[Any]) -> Knots:
         return Knots([], False)
     search, t = _Search(), _Value(frozenset("t"))
     search.follow(jaxpr, [*map(search.constant, constants), t, _Value(frozenset("y"), False)])
-    return Knots([_lookup(*pair) for pair in search.lookups], search.missed)
+    axes = opened(jaxpr).invars[-2].aval.manual_axis_type.varying
+    return Knots([_lookup(*pair, axes) for pair in search.lookups], search.missed)
 
 
 class _Search:
@@ -148,9 +150,9 @@ def _evaluate(value: _Value, t: Any, known: dict[_Value, Any]) -> Any:
     return known[value]
 
 
-def _lookup(position: _Value, times: _Value) -> Lookup:
+def _lookup(position: _Value, times: _Value, axes: frozenset[str]) -> Lookup:
     def at(t: Array) -> Array:
         return _evaluate(position, t, {})
 
     knots = _evaluate(times, None, {}).ravel()
-    return Lookup(knots, at if position.rounding else None, position.rounding)
+    return Lookup(knots, at if position.rounding else None, position.rounding, axes)

@@ -1,6 +1,7 @@
 """The neural controlled differential equation."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,6 +19,12 @@ from jaxcells.core.placement import select
 from jaxcells.core.types import DType, Params
 from jaxcells.layers.dense import Dense
 from jaxcells.layers.stateless import as_layer
+
+# The first step to try, as a share of the interval. A cubic does its sharpest turn in the first
+# third, and one step over all of it is usually rejected.
+_FIRST_STEPS = {"cubic": 1 / 3, "linear": 1.0}
+_MAX_STEPS = 512  # A gradient makes room for this many in every interval.
+_FEW_CHANNELS = 8  # Up to here, a sum of columns is used: it joins the operations around it.
 
 
 class CDEState(NamedTuple):
@@ -53,8 +60,9 @@ class CDECell(SolvingCell):
         layer: A stateless layer or a function, from `h` to H·I numbers, which are read as a matrix
             `(H, I)`. If it names `t`, that runs from 0 to `dt`.
         kind: `"cubic"` or `"linear"`, as for `Path`. A linear path gives the same `h` for any `dt`.
-        **solve_options: Keywords of `solve`. Each interval is solved from 0 to 1, so `dt0`, by
-            default 1, is a fraction of it. Without stiffness, `method=Tsit5()` is far cheaper.
+        **solve_options: Keywords of `solve`. Each interval is solved from 0 to 1, so `dt0` and
+            `stops` are shares of it, and `max_steps`, by default 512, applies to each.
+            Without stiffness, `method=Tsit5()` is far cheaper.
     """
 
     input_size: int
@@ -73,7 +81,7 @@ class CDECell(SolvingCell):
         **solve_options: Any,
     ) -> None:
         check_count(self, input_size=input_size, hidden_size=hidden_size)
-        check_choice(self, "kind", kind, ("cubic", "linear"))
+        check_choice(self, "kind", kind, tuple(_FIRST_STEPS))
         check_drift(self, layer)
         vars(self).update(input_size=input_size, hidden_size=hidden_size, layer=layer, kind=kind)
         object.__setattr__(self, "solve_options", frozen_options(self, solve_options))
@@ -107,7 +115,7 @@ class CDECell(SolvingCell):
             velocity = change
             if self.kind == "cubic":
                 velocity += bend * ((1 - s) * (1 - 3 * s)).astype(x.dtype)
-            return (self._matrix(own, h, context | {"t": s * dt}) * velocity[None]).sum(1)
+            return _product(self._matrix(own, h, context | {"t": s * dt}), velocity)
 
         h = flow(f, h, (0.0, 1.0), params.get("layer", {}), self._flow_options)
         moved = ~fresh & (dt > 0)
@@ -123,10 +131,9 @@ class CDECell(SolvingCell):
 
     @property
     def _flow_options(self) -> Options:
-        """The path is one polynomial over the interval, so one step is likely to do."""
-        options = dict(self.solve_options)
+        options: dict[str, Any] = {"max_steps": _MAX_STEPS} | dict(self.solve_options)
         if options.get("fixed_steps") is None and options.get("dt0") is None:
-            options["dt0"] = 1.0
+            options["dt0"] = _FIRST_STEPS[self.kind]
         return tuple(options.items())
 
     @property
@@ -142,3 +149,10 @@ class CDECell(SolvingCell):
 
     def _dropped_input(self) -> float:
         return math.nan  # The path stands still. A leap to 0 could take the solver many steps.
+
+
+def _product(matrix: Array, vector: Array) -> Array:
+    if len(vector) > _FEW_CHANNELS:
+        return matrix @ vector
+    terms = map(jnp.multiply, jnp.unstack(matrix, axis=1), jnp.unstack(vector))
+    return functools.reduce(jnp.add, terms)

@@ -47,22 +47,22 @@ def _times(lookup: Lookup, dtype: DType) -> Any:
     if (position := lookup.position) is None:
         return _resolved(lookup.knots, dtype)
     pool: list[Any] = []
-    t = jax.ShapeDtypeStruct((), dtype)
-    program = Program(lambda _, t, y: position(t).ravel(), [], t, t, pool)
-    return _crossings(program, dtype, lookup.rounding, pool, lookup.knots)
+    zero = vary(jnp.zeros((), dtype), lookup.axes)
+    program = Program(lambda _, t, y: position(t).ravel(), [], zero, zero, pool)
+    return _crossings(program, lookup.rounding, zero, pool, lookup.knots)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 @jax.numpy_dtype_promotion("standard")
 def _crossings(
-    position: Program, dtype: DType, rounding: float, constants: list[Array], knots: Array
+    position: Program, rounding: float, zero: Array, constants: list[Array], knots: Array
 ) -> Array:
     """The t at which each entry of an affine `position` is each knot.
 
     A step sees f from its own side only if the stop is where f, rounding and all, changes its
     interval. So the formula gives the derivatives, and bisection gives the last digits.
     """
-    zero = jnp.zeros((), dtype)
+    dtype = zero.dtype
     offsets, rates = jax.jvp(lambda t: position(constants, t, zero), (zero,), (zero + 1,))
 
     def one(entry: Array, knot: Array) -> Array:
@@ -76,7 +76,7 @@ def _crossings(
             passed = (position(constants, middle, zero)[entry] >= knot) == (rate > 0)
             return jnp.where(passed, ends[0], middle), jnp.where(passed, middle, ends[1])
 
-        ends = vary(jax.lax.stop_gradient((time - blur, time + blur)), varying_axes(constants))
+        ends = vary(jax.lax.stop_gradient((time - blur, time + blur)), varying_axes(zero))
         found = jax.lax.fori_loop(0, jnp.finfo(dtype).bits, halve, ends)[1]
         return jnp.where(real, found + tangent_of(time), jnp.inf)
 
@@ -93,4 +93,6 @@ def _resolved(knots: Any, dtype: DType) -> Any:
     real = jnp.isfinite(knots)
     span = knots.max(where=real, initial=-jnp.inf) - knots.min(where=real, initial=jnp.inf)
     moved = abs(knots.astype(dtype).astype(knots.dtype) - knots).max(where=real, initial=0)
-    return jnp.where((span > 0) & (moved * real.sum(dtype=span.dtype) > 1e-2 * span), jnp.nan, knots)
+    return jnp.where(
+        (span > 0) & (moved * real.sum(dtype=span.dtype) > 1e-2 * span), jnp.nan, knots
+    )

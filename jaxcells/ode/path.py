@@ -187,7 +187,10 @@ def _channel(degree: int, t: Array, widths: Array, real: Array, last: Array, y: 
     # The piece runs from sample `left` to sample `right`. They are the same where the path holds.
     left = latest(seen)
     right = jax.lax.cummin(jnp.where(seen, rows, size), reverse=True)
-    first, previous = jnp.minimum(right[0], size - 1), jnp.pad(left[:-1], (1, 0), constant_values=-1)
+    first, previous = (
+        jnp.minimum(right[0], size - 1),
+        jnp.pad(left[:-1], (1, 0), constant_values=-1),
+    )
     right = jnp.append(right[1:], size)
     left = jnp.where(left < 0, first, left)
     right = jnp.where(right == size, left, right)
@@ -239,7 +242,16 @@ def jaxcells_knots(t: Array, times: Array) -> Array:
 
 
 def _rows(table: Array, index: Array) -> Array:
-    return jnp.take(table, index, 0, mode="clip")
+    # With a vector of indices, XLA adds each step's gradient to the table's in place. With a scalar
+    # it goes over the whole table at every step.
+    flat = index.ravel()
+    sharding = jax.typeof(flat).sharding
+    rows = table.at[flat].get(
+        mode="clip",
+        wrap_negative_indices=False,
+        out_sharding=sharding if any(sharding.spec) else None,
+    )
+    return rows.reshape(index.shape + table.shape[1:])
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -251,7 +263,8 @@ def _evaluate(path: Path, t: Array, derivative: bool) -> Array:
         )
     dtype = common_dtype(path._coefficients, t)
     t = t.astype(widened(common_dtype(path.times, t)))
-    index = jaxcells_knots(t, path.times)
+    with jax.disable_jit(False):  # Or `solve` would not see the call.
+        index = jaxcells_knots(t, path.times)
     powers = list(jnp.unstack(_rows(path._coefficients, index).astype(dtype), axis=t.ndim))
     start, width = jnp.unstack(_rows(path._intervals, index).astype(t.dtype), axis=-1)
 

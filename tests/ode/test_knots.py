@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 
 import jaxcells as jc
@@ -59,6 +60,8 @@ def test_the_ways_to_reach_a_path(stops_of):
     f = jc.ode_function(field, jc.Path(TIMES, PULSE[:, None]))
     assert_allclose(stops_of(lambda t, h, _: f(t, h, params), h), TIMES)
     assert_allclose(stops_of(driven, np.float32(0), stops=[0.5]), [0, 0.5, 0.7, 0.701])
+    with jax.disable_jit():
+        assert_allclose(stops_of(driven), TIMES)
 
 
 def test_many_paths_or_times_at_once(stops_of):
@@ -135,6 +138,21 @@ def test_the_continuous_adjoint_differentiates_values_and_refuses_times():
     assert_allclose(gradient, [0.35, 0.3505, 1.2995, 0], rtol=1e-6)
     with pytest.raises(TypeError, match="with respect to stops"):
         jax.eval_shape(jax.grad(solved), TIMES, PULSE)
+
+
+def test_on_a_mesh():
+    def solved(times, delay):
+        path = jc.Path(times, np.ones(40))
+        return jc.solve(lambda t, y, _: path(t - delay), 0.0, [0, 1], **TSIT5).ys[-1]
+
+    with jax.set_mesh(jax.make_mesh((4,), ("b",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        times, delays = jax.device_put((np.tile(np.arange(40.0), (4, 1)), np.zeros(4)), P("b"))
+        for function in (
+            jax.vmap(solved),
+            jax.shard_map(jax.vmap(solved), out_specs=P("b")),
+            lambda _, t: jc.Path(np.arange(40), np.ones(40))(t),
+        ):
+            assert jax.eval_shape(function, times, delays).sharding.spec == P("b")
 
 
 def test_knots_do_not_count_against_max_steps():
