@@ -16,7 +16,8 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxcells._jax.fingerprint import parameters
 from jaxcells._jax.jaxprs import opened
-from jaxcells._jax.traits import is_declared, jumps_within
+from jaxcells._jax.knots import is_lookup
+from jaxcells._jax.traits import jumps_within
 
 LONGEST_UNROLLED = 64
 
@@ -69,7 +70,7 @@ class Graph:
 
     def _equation(self, eqn: Any, args: list[Node]) -> list[Node]:
         name, inner = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
-        if name in ("jit", "closed_call", "remat2") and not is_declared(eqn):
+        if name in ("jit", "closed_call", "remat2") and not is_lookup(eqn):
             return self._call(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args)
         if name == "cond":
             branches = [self._call(branch, args[1:]) for branch in eqn.params["branches"]]

@@ -15,6 +15,7 @@ from jax import Array
 from jaxcells._jax.fingerprint import fingerprint
 from jaxcells._jax.graph import Graph
 from jaxcells._jax.jaxprs import Interpreter, Rule, opened, primitives
+from jaxcells._jax.knots import Knots, knots_of
 from jaxcells._jax.meshes import on_this_mesh
 from jaxcells._jax.switches import Reading, Switches
 from jaxcells._jax.traits import Traits
@@ -60,6 +61,10 @@ class Program:
         return functools.cache(
             functools.partial(Switches, Graph(self._jaxpr, [*self.uses, "t", "y"]))
         )
+
+    def knots(self, constants: Sequence[Array]) -> Knots:
+        """The times at which it passes a knot of a path."""
+        return knots_of(self._jaxpr, [constants[index] for index in self.uses])
 
     def __call__(self, constants: Sequence[Array], *inputs: Array, rules: Rules) -> PyTree:
         """Evaluate the function, with `rules` in place of the primitives of those names."""

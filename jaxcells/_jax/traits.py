@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxcells._jax.jaxprs import CUSTOM_RULES, opened
+from jaxcells._jax.knots import is_lookup
 from jaxcells._jax.slopes import OPAQUE, SINGULAR
 
 Sources: TypeAlias = frozenset[str]  # some of "t" and "y"
@@ -51,7 +52,7 @@ def _follow(jaxpr: Any, inputs: Sequence[Sources], found: dict[str, Sources]) ->
         for kind in _kinds(eqn):
             found[kind] |= joint
         results = [joint] * len(eqn.outvars)
-        for inner in () if is_declared(eqn) else jaxprs_in_params(eqn.params):
+        for inner in () if is_lookup(eqn) else jaxprs_in_params(eqn.params):
             if eqn.primitive.name in _CALLS:
                 results = _follow(inner, args, found)
             else:
@@ -84,17 +85,12 @@ def is_jump(eqn: Any) -> bool:
 
 
 def jumps_within(jaxpr: Any) -> bool:
-    """Whether a jaxpr has such an equation, outside custom derivatives and declared knots."""
+    """Whether a jaxpr has such an equation, outside custom derivatives and a path's knots."""
     return any(
         is_jump(eqn) or any(map(jumps_within, jaxprs_in_params(eqn.params)))
         for eqn in opened(jaxpr).eqns
-        if eqn.primitive.name not in CUSTOM_RULES and not is_declared(eqn)
+        if eqn.primitive.name not in CUSTOM_RULES and not is_lookup(eqn)
     )
-
-
-def is_declared(eqn: Any) -> bool:
-    """Whether an equation looks a time up among the knots of a `Path`, which become stops."""
-    return eqn.primitive.name == "jit" and eqn.params["name"] == "jaxcells_knots"
 
 
 def is_jaxs_own(eqn: Any) -> bool:

@@ -41,7 +41,7 @@ class Event:
         check_flag(self, terminal=self.terminal)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Jumps:
     """Changes of the state at given times, such as doses.
 

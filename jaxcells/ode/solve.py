@@ -21,6 +21,7 @@ from jaxcells.ode.autodiff.adjoint import with_adjoint
 from jaxcells.ode.autodiff.integrate import integrate
 from jaxcells.ode.events import Event, Jumps, as_events
 from jaxcells.ode.extended import in_two_terms
+from jaxcells.ode.knots import with_knots
 from jaxcells.ode.mass import Mass
 from jaxcells.ode.memory import check_fits
 from jaxcells.ode.methods.base import Method
@@ -124,6 +125,10 @@ def solve(
         equation, constants = trace_equation(
             f, jac, jac_sparsity, args, layout, dtype, varying_axes(arrays), method.implicit, events
         )
+        stops, knots = with_knots(stops, equation.rhs, constants, dtype)
+        if knots:
+            times, max_steps = elapsed_times(ts, stops, dtype, jumps), max_steps + knots
+            arrays = y0, times, *arrays[2:]
         stepper: Stepper = Adaptive(equation, method, max_steps)
         if extended:
             # Only the steps that the error asks for count against max_steps.

@@ -28,7 +28,7 @@ from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import options
-from jaxcells.ode.equation import Equation, real_matrix, trace_equation
+from jaxcells.ode.equation import Equation
 from jaxcells.ode.mass import Mass
 from jaxcells.ode.memory import check_fits
 from jaxcells.ode.methods.base import Method
@@ -36,6 +36,7 @@ from jaxcells.ode.solve import solve
 from jaxcells.ode.status import Solution, SolveError, Status
 from jaxcells.ode.stepping import algebraic
 from jaxcells.ode.system import StageSolver, System
+from jaxcells.ode.tracing import real_matrix, trace_equation
 
 _OPTIONS = (
     "method",
@@ -283,7 +284,7 @@ def _solve_from(
     equation = plan.equation
 
     def f(t: Array, change: Array, _: None) -> Array:
-        return equation.rhs(flow.constants, t, anchor + change, {})
+        return equation.rhs(flow.constants, t, anchor + change, rules={})
 
     def jac(t: Array, change: Array, _: None) -> Array:
         return equation.bind(flow.constants).jacobian(t, anchor + change).matrix()

@@ -40,6 +40,7 @@ LTC(2, 3, train_state=True)
 ODECell(GRUODE(2, 3), method=Rosenbrock23(), fixed_steps=4, jac_sparsity=np.ones((3, 3), bool))
 ODECell(Relaxation(Chain(RNNCell(2, 2))), method=Rodas4(), rtol=1e-6, atol={"layer_0": 1e-7})
 ODERNNCell(GRUCell(2, 3), jnp.sin, method=Rodas5P(), fixed_steps=2, mass_matrix=2 * np.eye(3))
+CDECell(2, 3, Dense(3, 6, activation=jnp.tanh), kind="linear", method=Tsit5(), fixed_steps=4)
 NeuralODE(Dense(2, 2), ts=(0, 0.5, 1), method=Tsit5(), rtol=1e-6, adjoint=InterpolatingAdjoint())
 """.strip().splitlines()
 FUNCTIONS = """
@@ -52,7 +53,13 @@ solve(lambda t, y, _: {"y": -y["y"]}, {"y": 1.0}, (0.0, 1.0), method=Tsit5(), fi
 fixed_points(RNNCell(1, 1, use_bias=False), {"weight_ih": np.float32([[1]]), \
 "weight_hh": np.float32([[2]])}, np.float32([[1]]), np.float32([0]))
 steady_state(lambda t, y, _: {"y": 1 - y["y"]}, {"y": 0.0})
+Path([0, 1, 3, 4, np.nan], [[1, 2], [np.nan, 0], [2, 1], [0, 5], [9, 9]], kind="cubic")
 tuple(Status(number) for number in range(5))
+(Status.EVENT, Status.MAX_EVENTS)
+Event(max, min, direction=-1, terminal=True)
+Jumps([1.0], max)
+solve(lambda t, y, _: -y, 1.0, (0.0, 1.0), method=Tsit5(), fixed_steps=1, max_steps=1, dense=True, \
+events=Jumps([0.5], lambda t, y, _, i: 2 * y))
 SolveError("solve failed with MAX_STEPS")
 """.strip().splitlines()
 SOURCES = LAYERS + FUNCTIONS + VALUES

@@ -88,7 +88,8 @@ def test_an_oscillator_with_a_relay():
         while t < 10:
             crossing = lambda t, y: y[0]  # noqa: E731
             crossing.terminal, crossing.direction = True, -side
-            f = lambda t, y, push=-k if side > 0 else 1: [y[1], push - 0.1 * y[1]]  # noqa: E731
+            push = -k if side > 0 else 1
+            f = lambda t, y, push=push: [y[1], push - 0.1 * y[1]]  # noqa: E731
             piece = solve_ivp(f, (t, 10), y, "DOP853", events=crossing, rtol=1e-12, atol=1e-12)
             t, y, side = piece.t[-1], piece.y[:, -1], -side
         return y

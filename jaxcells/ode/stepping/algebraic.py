@@ -21,11 +21,10 @@ def correction(system: System, t: Array, y: Array) -> Array:
     return system.solver(t, y, jnp.zeros_like(t))(system.rhs(t, y), jnp.zeros_like(y))
 
 
-def consistent(system: System, t: Array, y: Array, problem: Problem) -> Array:
+def consistent(system: System, t: Array, y: Array, tolerance: Array) -> Array:
     """The state with the same M y that satisfies the algebraic equations; NaN if none is found."""
     mass = system.mass
     assert mass is not None
-    tolerance = jax.lax.stop_gradient(problem.tolerance(jnp.abs(y))) / 100
 
     def residual(z: Array) -> Array:
         return mass.matrix @ (z - y) - mass.algebraic @ system.rhs(t, z)
@@ -37,6 +36,11 @@ def consistent(system: System, t: Array, y: Array, problem: Problem) -> Array:
         return factor(matrix_of(linear, jnp.zeros_like(y)))(b)
 
     return jax.lax.custom_root(residual, y, search, solve)
+
+
+def restarted(system: System, t: Array, y: Array, problem: Problem) -> Array:
+    """`consistent`, well within the problem's tolerance."""
+    return consistent(system, t, y, jax.lax.stop_gradient(problem.tolerance(jnp.abs(y))) / 100)
 
 
 class _Iterate(NamedTuple):

@@ -162,7 +162,7 @@ class Hybrid(Adaptive):
         if problem.mass is not None:
             system = self.system(problem, point.elapsed)
             y = where_needed(
-                source >= 0, lambda: algebraic.consistent(system, t, changed, problem), y
+                source >= 0, lambda: algebraic.restarted(system, t, changed, problem), y
             )
         if watch is not None:
             frozen = jax.lax.stop_gradient((problem, point, changed, y))

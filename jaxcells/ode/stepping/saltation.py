@@ -47,7 +47,7 @@ class Switched(NamedTuple):
         (t, y), problem = place, self.problem
         system = self.equation.bind_forced(problem.constants, forced)._replace(mass=problem.mass)
         if problem.mass is not None:
-            y = algebraic.consistent(system, t, y, problem)
+            y = algebraic.restarted(system, t, y, problem)
         rate = system.rate(t, y)
         ones = jnp.ones_like(t)
         return rate, jax.jvp(lambda *at: self.read(at, forced).levels, (t, y), (ones, rate))[1]

@@ -95,7 +95,7 @@ class Stepper(ABC):
         if problem.mass is not None:
             y = where_needed(
                 problem.starts_piece(start),
-                lambda: algebraic.consistent(system, t, point.y, problem),
+                lambda: algebraic.restarted(system, t, point.y, problem),
                 point.y,
             )
             point = point._replace(y=y)
