@@ -19,6 +19,10 @@ X = np.random.default_rng(0).uniform(0.2, 1.5, (8, 2)).astype(np.float32)
 XS = np.random.default_rng(1).uniform(0.2, 1.5, (8, 3, 2)).astype(np.float32)
 CHEAP = {"method": jc.Tsit5(), "fixed_steps": 1}
 ADJOINT = {"method": jc.Tsit5(), "adjoint": jc.InterpolatingAdjoint()}
+EVENTS = [
+    jc.Event(lambda t, y, _: y[0] - 0.6, lambda t, y, _: y + 0.2, direction=-1),
+    jc.Jumps([0.5], lambda t, y, _, i: 2 * y),
+]
 
 
 def decay(weight, x, y):
@@ -69,6 +73,8 @@ CASES = {
     "stiff": solves,
     "stops": lambda: solves(own_end=True, stops=[0.5, 0.2], **CHEAP),
     "mass": lambda: solves(mass_matrix=np.diag([1.0, 2]), method=jc.Rosenbrock23(), fixed_steps=1),
+    "events": lambda: solves(method=jc.Tsit5(), events=EVENTS),
+    "switch": lambda: solves(lambda w, x, y: jnp.where(y > 0.5, -x, w[0, 0] * y), **CHEAP),
     "adjoint": lambda: solves(**ADJOINT),
     "adjoint_of_args": lambda: layer(jc.NeuralODE(jc.Dense(2, 2), **ADJOINT), X),
     "ode_cell": lambda: timed(jc.ODECell(jc.Relaxation(jc.RNNCell(2, 3)), **CHEAP)),
@@ -146,6 +152,7 @@ def test_same_numbers_with_nothing_gathered(name, transform, way):
         ("stiff", tangent, "explicit"),
         ("factored", gradient, "explicit"),
         ("stops", gradient, "explicit"),
+        *((name, gradient, way) for name in ("events", "switch") for way in WAYS[1:]),
         ("mass", value, "explicit"),
         ("adjoint", gradient, "explicit"),
         ("adjoint_of_args", gradient, "shard_map"),

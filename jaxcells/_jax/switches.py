@@ -55,7 +55,7 @@ class Switches:
     ) -> Reading:
         """Evaluate the graph. An entry of `forced` that is not NaN overrules that mode."""
         values: dict[Node, Any] = {}
-        levels, modes, dtype = [], [], inputs[-1].dtype
+        levels, modes, dtype = list[Array](), list[Array](), inputs[-1].dtype
         needed = _ancestors([*self.graph.results, *self.nodes], through_stop_gradient=True)
         for node in filter(needed.__contains__, self.graph.nodes):
             args = [values[arg] for arg in node.args]

@@ -41,7 +41,7 @@ class Event:
         check_flag(self, terminal=self.terminal)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Jumps:
     """Changes of the state at given times, such as doses.
 
@@ -70,7 +70,7 @@ class EventRecord(NamedTuple):
         ys: The states just before the effect.
     """
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     ts: Array
     ys: PyTree
 

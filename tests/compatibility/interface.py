@@ -6,6 +6,7 @@ import inspect
 from pathlib import Path
 
 from jaxcells.analysis.fixed_points import FixedPoints
+from jaxcells.ode.events import EventRecord
 from jaxcells.ode.status import Solution, Stats
 from jaxcells.ode.steady import SteadyState
 
@@ -13,7 +14,7 @@ SNAPSHOT = Path(__file__).with_name("interface.json")
 INTEROP = [f"jaxcells.interop.{name}" for name in ("flax", "torch", "onnx", "diffrax")]
 MODULES = ["jaxcells", "jaxcells.testing", *INTEROP]
 # Users get these back, but never need to import them.
-RESULTS = (Solution, Stats, FixedPoints, SteadyState)
+RESULTS = (Solution, Stats, FixedPoints, SteadyState, EventRecord)
 
 
 def interface_of(module):

@@ -55,7 +55,7 @@ fixed_points(RNNCell(1, 1, use_bias=False), {"weight_ih": np.float32([[1]]), \
 steady_state(lambda t, y, _: {"y": 1 - y["y"]}, {"y": 0.0})
 Path([0, 1, 3, 4, np.nan], [[1, 2], [np.nan, 0], [2, 1], [0, 5], [9, 9]], kind="cubic")
 tuple(Status(number) for number in range(5))
-(Status.EVENT, Status.MAX_EVENTS)
+tuple([Status.EVENT, Status.MAX_EVENTS])
 Event(max, min, direction=-1, terminal=True)
 Jumps([1.0], max)
 solve(lambda t, y, _: -y, 1.0, (0.0, 1.0), method=Tsit5(), fixed_steps=1, max_steps=1, dense=True, \

@@ -29,6 +29,8 @@ def test_a_pickle_loads_and_reproduces(path):
     if isinstance(fresh, jc.Layer | jc.Field):
         assert loaded == fresh and hash(loaded) == hash(fresh)
         assert repr(loaded) == repr(fresh) and vars(loaded) == vars(fresh)
+    elif isinstance(fresh, jc.Event | jc.Jumps):
+        assert repr(loaded) == repr(fresh)
     elif isinstance(fresh, Exception):
         assert loaded.args == fresh.args
     else:

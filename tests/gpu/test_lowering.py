@@ -98,6 +98,22 @@ def test_hessians(method, fixed_steps):
     check_solve(Program(jax.hessian(program.loss), program.inputs))
 
 
+def test_events_jumps_dense_output_and_switches():
+    def end(weight):
+        events = [
+            jc.Event(lambda t, y, _: y[0] - 0.5, lambda t, y, _: weight @ y),
+            jc.Jumps([0.5], lambda t, y, _, i: 2 * y),
+        ]
+
+        def f(t, y, _):
+            return jnp.where(y > 0.7, -1, -2) * (weight @ y)
+
+        sol = jc.solve(f, MATRIX[0], (0, 1), events=events, dense=True, method=STIFF[0])
+        return sol.evaluate(0.7)
+
+    check_solve(Program(end, MATRIX).with_derivatives())
+
+
 def test_products_in_rules_that_are_traced_later():
     @jax.custom_jvp
     def product(weight, y):

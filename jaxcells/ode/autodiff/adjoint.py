@@ -41,7 +41,8 @@ from jaxcells.ode.system import System, and_dfdt
 def with_adjoint(stepper: Any, problem: Problem) -> Result:
     """The solution at the saves, whether each was reached, and the report."""
     values, report, _ = stepper.solve(stepper.prepare(problem))
-    return Result(*stepper.outputs(problem, values, report), report)
+    ys, reached = stepper.outputs(problem, values, report)
+    return Result(ys, reached, report)
 
 
 @jax.tree_util.register_static

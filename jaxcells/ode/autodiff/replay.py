@@ -103,8 +103,10 @@ class _Run:
             # An idle member takes an empty step from its start, which is sure to be finite.
             active, idle = index < tape.steps, self.stepper.first_point(problem, True).bare()
             end = self.stepper.end_of(point, index, limit, tape)
-            given = _either(active, (point, end, limit), (idle, idle.elapsed, idle.elapsed))
-            taken = self.stepper.advance(problem, *given, tape.firing(index, point))
+            start, end, limit = _either(
+                active, (point, end, limit), (idle, idle.elapsed, idle.elapsed)
+            )
+            taken = self.stepper.advance(problem, start, end, limit, tape.firing(index, point))
             entries = self.stepper.to_save(problem, index, taken)
             values = [jnp.where(active & entry.wanted, entry.value, 0) for entry in entries]
             return (_either(active, taken.after, point), values), [e.slot for e in entries]
