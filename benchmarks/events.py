@@ -260,7 +260,31 @@ def scaling(budget, sizes=(100, 1000)):
     return timing.table((header, "job", "ms", "temporary memory, kB"), rows)
 
 
-PARTS = {"doses": doses, "ball": ball, "scaling": scaling}
+def kinks(budget):
+    """A leaky-ReLU field's gradient, with and without comparisons that the solver must examine."""
+    rng, calls = np.random.default_rng(0), {}
+    weights = [rng.normal(size=shape) / shape[1] ** 0.5 for shape in ((64, 16), (16, 64))]
+    starts = rng.normal(size=(32, 16))
+    ways = {"maximum": lambda x: jnp.maximum(x, 0.01 * x), "leaky_relu": jax.nn.leaky_relu}
+    for name, activation in ways.items():
+
+        def loss(weights, activation=activation):
+            def f(t, y, w):
+                return w[1] @ activation(w[0] @ y)
+
+            return (
+                jax.vmap(lambda y0: by_jaxcells(f, y0, (0, 1), weights, 1e-3))(starts) ** 2
+            ).sum()
+
+        calls[name] = functools.partial(jax.jit(jax.grad(loss)), jax.device_put(weights))
+    np.testing.assert_allclose(*(call()[0] for call in calls.values()), rtol=1e-6)
+    seconds = timing.medians(calls, budget=budget)
+    return timing.table(
+        ("activation", "ms"), [(n, timing.milliseconds(s)) for n, s in seconds.items()]
+    )
+
+
+PARTS = {"doses": doses, "ball": ball, "kinks": kinks, "scaling": scaling}
 
 
 def main():

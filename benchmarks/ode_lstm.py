@@ -17,7 +17,7 @@ from benchmarks import timing
 from benchmarks.flax_weights import flax_variables
 
 BATCH, STEPS, INPUT, HIDDEN, WIDTH = 32, 50, 12, 32, 64
-MAX_STEPS = 64  # of one solve, for both. Diffrax keeps a checkpoint for each.
+MAX_STEPS = 64  # of one solve by Diffrax, which keeps a checkpoint for each. Ours is the default.
 DRIFT = jc.Chain(jc.Dense(HIDDEN, WIDTH, activation=jnp.tanh), jc.Dense(WIDTH, HIDDEN))
 OPTIMISER = optax.adam(1e-3)
 
@@ -105,7 +105,7 @@ def main():
 
     rows, peer_compiles = [], timing.compile_seconds(peer, *args, 1.0, 1.0)
     for rtol in (1e-3, 1e-5):
-        options = {"rtol": rtol, "atol": rtol / 10, "max_steps": MAX_STEPS}
+        options = {"rtol": rtol, "atol": rtol / 10}
         step = training_step(functools.partial(by_jaxcells, **options))
         compiles = timing.compile_seconds(step, *args)
         ours = functools.partial(jax.jit(step).lower(*args).compile(), *args)

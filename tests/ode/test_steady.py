@@ -237,7 +237,7 @@ def test_inputs_that_depend_on_time(x64):
 @pytest.mark.parametrize(
     "option",
     [{"jac": lambda t, y, _: -jnp.eye(2)}, {"jac_sparsity": np.eye(2, dtype=bool)}],
-    ids=str,
+    ids=["jac", "jac_sparsity"],
 )
 def test_a_complex_state_with_a_known_jacobian(option):
     assert_allclose(jc.steady_state(lambda t, y, _: 1 + 2j - y, 0j, **option).y, 1 + 2j, rtol=1e-6)
