@@ -32,8 +32,11 @@ def by_jaxcells(params, xs, times, **options):
     return cde(**options)(params, None, xs, times=times)[0]
 
 
-def by_diffrax(params, xs, times, rtol, *, knots, max_steps=MAX_STEPS):
-    """One solve for each series. `knots` names the option that makes steps end on the stamps."""
+def by_diffrax(params, xs, times, rtol, *, knots, thirds=False, max_steps=MAX_STEPS):
+    """One solve for each series. `knots` names the option that makes steps end on the stamps.
+
+    With `thirds` they also end a third of the way through each interval, as ours first try to.
+    """
 
     def f(t, h, layers):
         for layer in layers.values():
@@ -42,6 +45,7 @@ def by_diffrax(params, xs, times, rtol, *, knots, max_steps=MAX_STEPS):
 
     def series(xs, ts):
         path = diffrax.CubicInterpolation(ts, diffrax.backward_hermite_coefficients(ts, xs))
+        ends = jnp.sort(jnp.append(ts, ts[:-1] + jnp.diff(ts) / 3)) if thirds else ts
         return diffrax.diffeqsolve(
             diffrax.ControlTerm(f, path).to_ode(),
             diffrax.Tsit5(),
@@ -50,7 +54,7 @@ def by_diffrax(params, xs, times, rtol, *, knots, max_steps=MAX_STEPS):
             ts[1] - ts[0],
             params["initial"]["weight"] @ xs[0] + params["initial"]["bias"],
             params["layer"],
-            stepsize_controller=diffrax.PIDController(rtol, rtol / 10, **{knots: ts}),
+            stepsize_controller=diffrax.PIDController(rtol, rtol / 10, **{knots: ends}),
             max_steps=max_steps,
             adjoint=diffrax.RecursiveCheckpointAdjoint(max_steps),
             throw=False,
@@ -102,8 +106,8 @@ def main():
         ours.append((rtol, error(call), call))
 
     ladders = []
-    for knots in ("step_ts", "jump_ts"):
-        peer = training_step(functools.partial(by_diffrax, knots=knots))
+    for knots, thirds in (("step_ts", False), ("jump_ts", False), ("step_ts", True)):
+        peer = training_step(functools.partial(by_diffrax, knots=knots, thirds=thirds))
         program, ladder = timing.compile_timed(peer, *args, 1.0)[0], []
         for rtol in np.logspace(0, -6, 13).tolist():
             call = functools.partial(program, *args, rtol)
@@ -122,13 +126,16 @@ def main():
         ]
         calls = [call, *(c for pair in brackets for _, c in pair)]
         seconds = timing.medians({c: c for c in calls}, budget=budget)
-        theirs = min(
+        *usual, by_hand = (
             np.interp(-np.log(target), [-np.log(e) for e, _ in pair], [seconds[c] for _, c in pair])
             for pair in brackets
         )
-        run = f"{timing.milliseconds(seconds[call])} / {timing.milliseconds(theirs)}"
-        rows.append((f"{rtol:.0e}", f"{target:.0e}", f"{run}: {theirs / seconds[call]:.1f}×"))
-    print(timing.table(("rtol", "gradient's error", "ms, jaxcells / Diffrax"), rows))
+        peers = (
+            f"{timing.milliseconds(s)}: {s / seconds[call]:.1f}×" for s in (min(usual), by_hand)
+        )
+        rows.append((f"{rtol:.0e}", f"{target:.0e}", timing.milliseconds(seconds[call]), *peers))
+    header = "rtol", "gradient's error", "ms, jaxcells", "Diffrax", "Diffrax, steps at thirds too"
+    print(timing.table(header, rows))
 
 
 if __name__ == "__main__":
