@@ -149,17 +149,24 @@ class _Run:
         values, from_end = jax.vjp(self.stepper.values, first, blank)
         of_end, of_saved = from_end(jax.tree.unflatten(jax.tree.structure(values), cotangents))
 
-        def undo_step(index: Array, point: Point, carry: _Cotangents) -> _Cotangents:
+        def retake(
+            index: Array, point: Point
+        ) -> tuple[Point, Callable[[_Cotangents], _Cotangents]]:
+            """The point after a step, and the function that goes back through it."""
             which = self.next_breakpoint(index, point)
-            _, pullback, slots = jax.vjp(
+            (after, _), pullback, slots = jax.vjp(
                 lambda inputs, point, limit: self.step(inputs, index, point, limit),
                 *(self.read, point, each(row)(breakpoints, which)),
                 has_aux=True,
             )
-            of_values = list(map(each(row), of_saved, slots))
-            of_inputs, of_point, of_limit = pullback((carry.point, of_values))
-            totals = jax.tree.map(jnp.add, carry.inputs, of_inputs)
-            return _Cotangents(of_point, totals, each(add)(carry.breakpoints, which, of_limit))
+
+            def undo(carry: _Cotangents) -> _Cotangents:
+                of_values = list(map(each(row), of_saved, slots))
+                of_inputs, of_point, of_limit = pullback((carry.point, of_values))
+                totals = jax.tree.map(jnp.add, carry.inputs, of_inputs)
+                return _Cotangents(of_point, totals, each(add)(carry.breakpoints, which, of_limit))
+
+            return after, undo
 
         def kept(block: Array) -> Point:
             return each(lambda points: row(points, block))(self.tape.points)
@@ -168,22 +175,23 @@ class _Run:
             start = blocks.first(block)
             steps = jnp.minimum(blocks.first(block + 1), self.count) - start
 
-            def redo(i: Array, points: Point) -> Point:
-                point = row(points, i)
-                limit = each(row)(breakpoints, self.next_breakpoint(start + i, point))
-                return put(points, i + 1, self.step(self.read, start + i, point, limit)[0][0])
+            # Up through the block and down again in one loop, so that a step is compiled once.
+            def turn(number: Array, carry: tuple[_Cotangents, Point]) -> tuple[_Cotangents, Point]:
+                i = steps - 1 - jnp.abs(steps - 1 - number)
+                after, undo = retake(start + i, row(carry[1], i))
+                cotangents = lax.cond(number < steps - 1, lambda same: same, undo, carry[0])
+                return cotangents, put(carry[1], i + 1, after)
 
-            points = lax.fori_loop(zero, steps - 1, redo, put(carry[1], zero, kept(block)))
-            return _backwards(
-                steps, lambda i, c: undo_step(start + i, row(points, i), c), carry[0]
-            ), points
+            return lax.fori_loop(
+                zero, 2 * steps - 1, turn, (carry[0], put(carry[1], zero, kept(block)))
+            )
 
         zeros = jax.tree.map(jnp.zeros_like, _Cotangents(first, self.read, breakpoints))
         carry = zeros._replace(point=of_end)
         if blocks.length == 1:
-            carry = _backwards(self.count, lambda i, c: undo_step(i, kept(i), c), carry)
+            carry = _backwards(self.count, lambda i, c: retake(i, kept(i))[1](c), carry)
         else:
-            scratch = vary(rows_of(first, blocks.length), self.axes)
+            scratch = vary(rows_of(first, blocks.length + 1), self.axes)
             carry, _ = _backwards(blocks.before(self.count), undo_block, (carry, scratch))
         (at_start,) = from_start((carry.point, of_saved, carry.breakpoints))
         return at_start | {i: at_start[i] + total for i, total in carry.inputs.items()}
