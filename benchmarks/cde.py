@@ -8,18 +8,17 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.flatten_util import ravel_pytree
 
 import jaxcells as jc
 from benchmarks import timing
+from benchmarks.ode_lstm import OPTIMISER, training_step
 
 BATCH, STEPS, INPUT, HIDDEN, WIDTH = 32, 100, 4, 32, 64
 LAYER = jc.Chain(
     jc.Dense(HIDDEN, WIDTH, activation=jnp.tanh),
     jc.Dense(WIDTH, HIDDEN * INPUT, activation=jnp.tanh),
 )
-OPTIMISER = optax.adam(1e-3)
 MAX_STEPS = 768  # of Diffrax, over a whole series. It keeps a checkpoint for each.
 
 
@@ -61,17 +60,6 @@ def by_diffrax(params, xs, times, rtol, *, knots, thirds=False, max_steps=MAX_ST
         ).ys[-1]
 
     return jax.vmap(series)(xs, times)
-
-
-def training_step(model):
-    """It returns the gradient too, so that its error can be measured."""
-
-    def step(params, moments, xs, times, *setting):
-        gradient = jax.grad(lambda p: ((model(p, xs, times, *setting) - 0.5) ** 2).mean())(params)
-        updates, moments = OPTIMISER.update(gradient, moments)
-        return gradient, optax.apply_updates(params, updates), moments
-
-    return step
 
 
 def series():

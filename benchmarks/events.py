@@ -95,11 +95,11 @@ def doses(budget):
     args = jax.device_put((rates, times, amounts))
     peers = {
         f"max_steps={steps}": gradient(functools.partial(doses_by_diffrax, max_steps=steps))
-        for steps in (64, 128)
+        for steps in (32, 256)
     }
     exact = gradient(doses_exactly)(*args)
     ours = gradient(doses_by_jaxcells)
-    return compare("doses", args, exact, ours, (1e-4, 1e-7), peers, (0.05, 0.2, 0.8), budget)
+    return compare("doses", args, exact, ours, (1e-3, 1e-6), peers, (0.05, 0.2, 0.8), budget)
 
 
 def falling(t, y, gravity):

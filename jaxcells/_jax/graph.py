@@ -70,7 +70,8 @@ class Graph:
 
     def _equation(self, eqn: Any, args: list[Node]) -> list[Node]:
         name, inner = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
-        if name in ("jit", "closed_call", "remat2") and not is_lookup(eqn):
+        declared = is_lookup(eqn) and "y" not in args[0].sources  # Its knots become stops.
+        if name in ("jit", "closed_call", "remat2") and not declared:
             return self._call(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args)
         if name == "cond":
             branches = [self._call(branch, args[1:]) for branch in eqn.params["branches"]]

@@ -52,7 +52,7 @@ def _follow(jaxpr: Any, inputs: Sequence[Sources], found: dict[str, Sources]) ->
         for kind in _kinds(eqn):
             found[kind] |= joint
         results = [joint] * len(eqn.outvars)
-        for inner in () if is_lookup(eqn) else jaxprs_in_params(eqn.params):
+        for inner in () if is_lookup(eqn) and "y" not in joint else jaxprs_in_params(eqn.params):
             if eqn.primitive.name in _CALLS:
                 results = _follow(inner, args, found)
             else:
@@ -85,11 +85,11 @@ def is_jump(eqn: Any) -> bool:
 
 
 def jumps_within(jaxpr: Any) -> bool:
-    """Whether a jaxpr has such an equation, outside custom derivatives and a path's knots."""
+    """Whether a jaxpr has such an equation, outside custom derivatives."""
     return any(
         is_jump(eqn) or any(map(jumps_within, jaxprs_in_params(eqn.params)))
         for eqn in opened(jaxpr).eqns
-        if eqn.primitive.name not in CUSTOM_RULES and not is_lookup(eqn)
+        if eqn.primitive.name not in CUSTOM_RULES
     )
 
 

@@ -28,6 +28,7 @@ LEVELS = {
     "sign": lambda t, y, k: (k + 1 - (k - 1) * jnp.sign(y - 1)) / 2,
     "floor": lambda t, y, k: k + (1 - k) * jnp.floor((y + 2) / 3),
     "cast": lambda t, y, k: jnp.array([k, 1, 1])[y.astype(int)],
+    "table": lambda t, y, k: jc.Path([-1.0, 1], jnp.array([k, 1]), kind="hold")(y),
     "mod": lambda t, y, k: jnp.where((y + 4) % 5 > 3.5, k, 1),
     "searchsorted": lambda t, y, k: jnp.array([5, k, 1, 7])[
         jnp.searchsorted(jnp.array([-1, 1, 9.0]), y)

@@ -150,23 +150,30 @@ class _Run:
         of_end, of_saved = from_end(jax.tree.unflatten(jax.tree.structure(values), cotangents))
 
         def retake(
-            index: Array, point: Point
-        ) -> tuple[Point, Callable[[_Cotangents], _Cotangents]]:
-            """The point after a step, and the function that goes back through it."""
+            index: Array, point: Point, carry: _Cotangents, undo: Any
+        ) -> tuple[_Cotangents, Point]:
+            """The cotangents, taken back through a step if `undo`; and the point after it."""
             which = self.next_breakpoint(index, point)
+            limit = each(row)(breakpoints, which)
             (after, _), pullback, slots = jax.vjp(
                 lambda inputs, point, limit: self.step(inputs, index, point, limit),
-                *(self.read, point, each(row)(breakpoints, which)),
+                *(self.read, point, limit),
                 has_aux=True,
             )
+            of_values = list(map(each(row), of_saved, slots))
 
-            def undo(carry: _Cotangents) -> _Cotangents:
-                of_values = list(map(each(row), of_saved, slots))
-                of_inputs, of_point, of_limit = pullback((carry.point, of_values))
-                totals = jax.tree.map(jnp.add, carry.inputs, of_inputs)
-                return _Cotangents(of_point, totals, each(add)(carry.breakpoints, which, of_limit))
+            def back(of_after: Point, totals: Leaves) -> tuple[Point, Leaves, Array]:
+                of_inputs, of_point, of_limit = pullback((of_after, of_values))
+                return of_point, jax.tree.map(jnp.add, totals, of_inputs), of_limit
 
-            return after, undo
+            of_point, totals, of_limit = (
+                back(*carry[:2])
+                if undo is True
+                else lax.cond(undo, back, lambda *same: (*same, jnp.zeros_like(limit)), *carry[:2])
+            )
+            return _Cotangents(
+                of_point, totals, each(add)(carry.breakpoints, which, of_limit)
+            ), after
 
         def kept(block: Array) -> Point:
             return each(lambda points: row(points, block))(self.tape.points)
@@ -178,8 +185,9 @@ class _Run:
             # Up through the block and down again in one loop, so that a step is compiled once.
             def turn(number: Array, carry: tuple[_Cotangents, Point]) -> tuple[_Cotangents, Point]:
                 i = steps - 1 - jnp.abs(steps - 1 - number)
-                after, undo = retake(start + i, row(carry[1], i))
-                cotangents = lax.cond(number < steps - 1, lambda same: same, undo, carry[0])
+                cotangents, after = retake(
+                    start + i, row(carry[1], i), carry[0], number >= steps - 1
+                )
                 return cotangents, put(carry[1], i + 1, after)
 
             return lax.fori_loop(
@@ -189,7 +197,7 @@ class _Run:
         zeros = jax.tree.map(jnp.zeros_like, _Cotangents(first, self.read, breakpoints))
         carry = zeros._replace(point=of_end)
         if blocks.length == 1:
-            carry = _backwards(self.count, lambda i, c: retake(i, kept(i))[1](c), carry)
+            carry = _backwards(self.count, lambda i, c: retake(i, kept(i), c, True)[0], carry)
         else:
             scratch = vary(rows_of(first, blocks.length + 1), self.axes)
             carry, _ = _backwards(blocks.before(self.count), undo_block, (carry, scratch))
