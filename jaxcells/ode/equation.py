@@ -13,6 +13,7 @@ from jaxcells._jax import slopes
 from jaxcells._jax.jaxprs import Rule
 from jaxcells._jax.program import Program
 from jaxcells._jax.switches import Reading, Switches
+from jaxcells._jax.updates import SELECTIONS
 from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.jacobian import matrix_of
 from jaxcells.linalg.structured import DenseJacobian
@@ -78,7 +79,7 @@ class Equation:
         """The state after an effect."""
         program = self.effects[which].change
         assert program is not None
-        return program(constants, i, t, y, rules=self._rules(program, slopes.EXACT))
+        return program(constants, i, t, y, rules=self._rules(program, slopes.EXACT) | SELECTIONS)
 
     def _rules(self, program: Program, singular: Mapping[str, Rule]) -> dict[str, Rule]:
         rules = dict(singular) if program.primitives & slopes.SINGULAR else {}

@@ -43,3 +43,21 @@ def test_unused_and_empty_arguments():
 
     gradient = jax.jit(jax.grad(end))((1.0, jnp.ones(3), jnp.ones(0)))
     assert_allclose(jnp.hstack(gradient), [-np.exp(-1), 0, 0, 0], rtol=1e-3)
+
+
+@pytest.mark.skipif(not can_mark(), reason="only jaxlib 0.10.2 needs the mark")
+def test_both_passes_of_a_gradient_with_events_become_one_kernel():
+    def end(gain):
+        double = jc.Event(
+            lambda t, y, _: y[0] - 0.5,
+            lambda t, y, _: y.at[1].mul(gain).at[2].set(7.0).at[0].add(9.0),
+        )
+        return (
+            jc.solve(lambda t, y, _: -y, jnp.ones(3), [0, 1], events=double, method=jc.Tsit5())
+            .ys[-1]
+            .sum()
+        )
+
+    lowered = jax.jit(jax.grad(end)).lower(2.0)
+    assert lowered.as_text().count("xla_cpu_small_call") == 2
+    assert_allclose(lowered.compile()(2.0), np.exp(-1), rtol=1e-3)

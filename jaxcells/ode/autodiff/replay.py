@@ -183,16 +183,17 @@ class _Run:
             steps = jnp.minimum(blocks.first(block + 1), self.count) - start
 
             # Up through the block and down again in one loop, so that a step is compiled once.
-            def turn(number: Array, carry: tuple[_Cotangents, Point]) -> tuple[_Cotangents, Point]:
-                i = steps - 1 - jnp.abs(steps - 1 - number)
-                cotangents, after = retake(
-                    start + i, row(carry[1], i), carry[0], number >= steps - 1
-                )
-                return cotangents, put(carry[1], i + 1, after)
+            def turn(number: Array, state: PyTree) -> PyTree:
+                cotangents, points, point = state
+                i, following = (steps - 1 - jnp.abs(steps - n) for n in (number + 1, number + 2))
+                cotangents, after = retake(start + i, point, cotangents, number >= steps - 1)
+                points = put(points, i + 1, after)  # Before it is read, or XLA would copy it.
+                return cotangents, points, row(points, jnp.maximum(following, 0))
 
+            point = kept(block)
             return lax.fori_loop(
-                zero, 2 * steps - 1, turn, (carry[0], put(carry[1], zero, kept(block)))
-            )
+                zero, 2 * steps - 1, turn, (carry[0], put(carry[1], zero, point), point)
+            )[:2]
 
         zeros = jax.tree.map(jnp.zeros_like, _Cotangents(first, self.read, breakpoints))
         carry = zeros._replace(point=of_end)
