@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxcells._jax.fingerprint import parameters
-from jaxcells._jax.jaxprs import opened
+from jaxcells._jax.jaxprs import expanded, is_search, opened
 from jaxcells._jax.knots import is_lookup
 from jaxcells._jax.traits import jumps_within
 
@@ -73,6 +73,8 @@ class Graph:
         declared = is_lookup(eqn) and "y" not in args[0].sources  # Its knots become stops.
         if name in ("jit", "closed_call", "remat2") and not declared:
             return self._call(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args)
+        if is_search(eqn):
+            return self._call(expanded(eqn), args)
         if name == "cond":
             branches = [self._call(branch, args[1:]) for branch in eqn.params["branches"]]
             each = zip(*branches, strict=True)

@@ -1,6 +1,7 @@
 """Reading a jaxpr, and evaluating one with other rules for some of its primitives."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -34,6 +35,17 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 def primitives(jaxpr: Any) -> frozenset[str]:
     """The name of every primitive, at any depth."""
     return frozenset(eqn.primitive.name for eqn in equations(jaxpr))
+
+
+def is_search(eqn: Any) -> bool:
+    """Whether an equation is `searchsorted` as one primitive, which it is from jax 0.12."""
+    return type(eqn.params.get("_prim")).__name__ == "SearchSorted"
+
+
+def expanded(eqn: Any) -> Any:
+    """The jaxpr that such a primitive stands for."""
+    expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+    return jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))
 
 
 def bind(eqn: Any, *args: Array, params: dict[str, Any] | None = None) -> Sequence[Array]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxcells._jax.jaxprs import CUSTOM_RULES, opened
+from jaxcells._jax.jaxprs import CUSTOM_RULES, is_search, opened
 from jaxcells._jax.knots import is_lookup
 from jaxcells._jax.slopes import OPAQUE, SINGULAR
 
@@ -81,7 +81,9 @@ def is_jump(eqn: Any) -> bool:
     truncates = name == "convert_element_type" and jnp.issubdtype(
         eqn.outvars[0].aval.dtype, jnp.integer
     )
-    return (name in _JUMPS or truncates) and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)
+    return (name in _JUMPS or truncates or is_search(eqn)) and jnp.issubdtype(
+        eqn.invars[0].aval.dtype, jnp.floating
+    )
 
 
 def jumps_within(jaxpr: Any) -> bool:
