@@ -10,7 +10,7 @@ by H′ = λ·∂f/∂t, and λ is corrected to agree with it.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -128,15 +128,12 @@ class _AdjointEquation:
         size = len(problem.y0)
 
         def rhs(elapsed: Array, z: Array) -> Array:
-            def slope(y: Array, time: Array, inputs: list[Array]) -> Array:
-                filled = replaced(problem.constants, dict(zip(self.perturbed, inputs, strict=True)))
-                system = self.forward.system(problem._replace(constants=filled), segment[0])
+            def slope(y: Array, time: Array, problem: Problem) -> Array:
+                system = self.forward.system(problem, segment[0])
                 return system.rhs(problem.time(-time if self.forward.follows else elapsed), y)
 
-            inputs = [problem.constants[i] for i in self.perturbed]
-            pullback = jax.vjp(slope, dense.evaluate(segment, elapsed, size), -elapsed, inputs)[1]
-            rates = pullback(-problem.direction * z[:size])
-            return Layout.of(rates).ravel(rates, z.dtype)
+            y = dense.evaluate(segment, elapsed, size)
+            return self._pulled_back(slope, y, -elapsed, problem, -problem.direction * z[:size])
 
         def jacobian(elapsed: Array, z: Array) -> _TriangularJacobian:
             system, y = (
@@ -153,15 +150,30 @@ class _AdjointEquation:
         """What the switches that flip in a segment add to (λ, H, μ); see `stepping.saltation`."""
         y0, y1 = (dense.evaluate(segment, elapsed, len(costate)) for elapsed in (segment[0], end))
 
-        def term(change: Array, _: Array, inputs: list[Array]) -> Array:
-            filled = replaced(problem.constants, dict(zip(self.perturbed, inputs, strict=True)))
-            switched = Switched(self.forward.equation, problem._replace(constants=filled))
+        def term(change: Array, _: Array, problem: Problem) -> Array:
+            switched = Switched(self.forward.equation, problem)
             return saltation(
                 switched, switched.place(segment[0], y0 + change), switched.place(end, y1 + change)
             )
 
+        return self._pulled_back(term, jnp.zeros_like(y0), end, problem, costate)
+
+    def _pulled_back(
+        self,
+        function: Callable[..., Array],
+        y: Array,
+        time: Array,
+        problem: Problem,
+        costate: Array,
+    ) -> Array:
+        """The `vjp` of `function(y, time, problem)`, as one vector in the order of (λ, H, μ)."""
+
+        def of_inputs(y: Array, time: Array, inputs: list[Array]) -> Array:
+            filled = replaced(problem.constants, dict(zip(self.perturbed, inputs, strict=True)))
+            return function(y, time, problem._replace(constants=filled))
+
         inputs = [problem.constants[i] for i in self.perturbed]
-        parts = jax.vjp(term, jnp.zeros_like(y0), end, inputs)[1](costate)
+        parts = jax.vjp(of_inputs, y, time, inputs)[1](costate)
         return Layout.of(parts).ravel(parts, costate.dtype)
 
 
