@@ -5,12 +5,13 @@ import json
 import pytest
 
 from tests.compatibility.interface import MODULES, SNAPSHOT, interface_of, still_accepts
+from tests.optional import require
 
 
 @pytest.mark.parametrize("module", MODULES)
 def test_every_public_name_is_recorded_and_kept(module):
-    if module.endswith(("onnx", "diffrax")):
-        pytest.importorskip(module.rpartition(".")[2])
+    if module.endswith(("onnx", "diffrax", "flax")):
+        require(module.rpartition(".")[2])
     recorded, now = json.loads(SNAPSHOT.read_text())[module], interface_of(module)
     broken = [
         name for name, old in recorded.items() if not still_accepts(old, now.get(name, "gone"))

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 import jaxcells as jc
 from tests.compatibility.pickled import FOLDER, SOURCES, path_of, use
 from tests.compatibility.saved import build
+from tests.optional import require
 
 
 def assert_same(got, expected):
@@ -68,7 +69,7 @@ def test_every_public_class_has_a_pickle():
     ],
 )
 def test_classes_whose_contents_are_another_librarys_stay_where_pickles_look(name, extra):
-    pytest.importorskip(extra)
+    require(extra)
     assert isinstance(pkgutil.resolve_name(f"jaxcells.interop.{name}"), type)
 
 

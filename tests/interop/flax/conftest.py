@@ -1,0 +1,5 @@
+"""These tests are skipped together where Flax cannot be imported."""
+
+from tests.optional import require
+
+require("flax")
