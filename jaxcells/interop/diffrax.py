@@ -10,9 +10,9 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxcells._jax.arguments import replaced
+from jaxcells.core.extras import require
 from jaxcells.core.placement import common_dtype, real_dtype, varying_axes, widened
 from jaxcells.core.types import PyTree
-from jaxcells.interop.extras import require
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode.equation import Equation
 from jaxcells.ode.methods.base import Step
@@ -113,7 +113,7 @@ class RosenbrockSolver(diffrax.AbstractAdaptiveSolver):
         f, sign = _structured(terms) or (slope, 1)
         with jax.default_matmul_precision("highest"):
             equation, constants = trace_equation(
-                f, None, None, None if f is slope else args, layout, dtype, varying_axes(y0), True
+                f, None, None if f is slope else args, layout, dtype, varying_axes(y0), True
             )
         start, end = (jnp.asarray(sign * t, dtype) for t in (t0, t1))
         y = layout.ravel(y0, dtype)

@@ -1,5 +1,6 @@
-"""Jacobians by forward mode."""
+"""Jacobians by automatic differentiation."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,11 @@ from jaxcells._jax.values import is_inexact
 from jaxcells.core.checks import check_count
 from jaxcells.core.placement import common_dtype, real_dtype, vary, varying_axes, widened
 from jaxcells.core.types import PyTree
-from jaxcells.linalg.colouring import Sparsity
+from jaxcells.linalg.factor import Matrix, as_dense
 from jaxcells.linalg.ravel import Layout
+from jaxcells.linalg.sparse.colouring import colours_of, long_rows
+from jaxcells.linalg.sparse.matrix import SparseMatrix, take
+from jaxcells.linalg.sparse.pattern import Pattern
 
 
 def jacobian(
@@ -25,10 +29,10 @@ def jacobian(
         f: A function from a pytree to a pytree.
         x: A pytree of floating or complex arrays.
         chunk_size: How many columns to compute at a time, to bound the memory. Default: all.
-        sparsity: A concrete boolean matrix, true wherever the Jacobian may be non-zero. Columns
-            that share no row are then computed together. A pattern that misses a non-zero entry
-            makes its row NaN, unless the entry could be rounding: below √eps of its row, or
-            100 eps of the largest row.
+        sparsity: A concrete boolean matrix or a SciPy sparse one, non-zero wherever the Jacobian
+            may be. Columns that share no row are then computed together, and a few long rows by
+            reverse mode. A pattern that misses a non-zero entry puts NaN in its row, unless the
+            entry could be rounding: below √eps of its row, or 100 eps of the largest row.
 
     Returns:
         A real matrix of shape `(outputs, inputs)`. Both axes are in `ravel_pytree` order, with
@@ -48,10 +52,10 @@ def jacobian(
 
     vector = layout.ravel(x, widened(real_dtype(common_dtype(x))))
     if sparsity is None:
-        return matrix_of(flat, vector, chunk_size=chunk_size)
+        return as_dense(matrix_of(flat, vector, chunk_size=chunk_size))
     shape = jax.eval_shape(flat, vector).size, layout.size
-    pattern = Sparsity.of("jacobian", "sparsity", sparsity, shape)
-    return matrix_of(flat, vector, chunk_size=chunk_size, sparsity=pattern)
+    pattern = Pattern.of("jacobian", "sparsity", sparsity, shape)
+    return as_dense(matrix_of(flat, vector, chunk_size=chunk_size, sparsity=pattern))
 
 
 def matrix_of(
@@ -59,29 +63,77 @@ def matrix_of(
     x: Array,
     *,
     chunk_size: int | None = None,
-    sparsity: Sparsity | None = None,
-) -> Array:
-    """The Jacobian of a function from a real vector to a real vector."""
+    sparsity: Pattern | None = None,
+) -> Matrix:
+    """The Jacobian of a function from a real vector to a real vector; sparse if its pattern is."""
 
     def product(seed: Array) -> Array:
         return jax.jvp(f, (x,), (vary(seed, varying_axes(x)),))[1]
 
-    def products(seeds: Array) -> Array:
+    def products(seeds: Array, axis: int) -> Array:
         if chunk_size is None or chunk_size >= len(seeds):
-            return jax.vmap(product, out_axes=1)(seeds)
-        return jax.lax.map(product, seeds, batch_size=chunk_size).T
+            return jax.vmap(product, out_axes=axis)(seeds)
+        return jnp.moveaxis(jax.lax.map(product, seeds, batch_size=chunk_size), 0, axis)
 
     if sparsity is None:
-        return products(jnp.eye(x.size, dtype=x.dtype))
+        return products(jnp.eye(x.size, dtype=x.dtype), 1)
 
-    colours = sparsity.colours
+    (height, width), rows, columns = sparsity.shape, sparsity.rows, sparsity.columns
+    long, whole = _by_reverse_mode(f, x, long_rows(sparsity) if sparsity.is_sparse else rows[:0])
+    short = ~np.isin(rows, long)
+    colours = colours_of(Pattern(sparsity.shape, rows[short], columns[short]))
+    count = colours.max() + 1
     # One more product, along an irregular direction, shows whether the pattern holds.
-    witness = np.random.default_rng(0).uniform(1, 2, x.size)
-    seeds = np.vstack([colours == np.arange(colours.max() + 1)[:, None], witness])
-    packed = products(jnp.asarray(seeds, x.dtype))
-    matrix = jnp.where(sparsity.mask, packed[:, colours], 0)
-    terms = matrix * witness[None].astype(matrix.dtype)
-    size = jnp.abs(terms).sum(1)
-    eps = float(jnp.finfo(matrix.dtype).eps)
-    missed = jnp.abs(terms.sum(1) - packed[:, -1]) > eps**0.5 * size + 100 * eps * size.max()
-    return jnp.where(missed[:, None], jnp.nan, matrix)
+    witness = np.random.default_rng(0).uniform(1, 2, width).astype(x.dtype)
+    seeds = jnp.vstack([colours[None] == jnp.arange(count)[:, None], witness], dtype=x.dtype)
+    packed = products(seeds, 0)
+
+    weights = np.zeros((count, height), packed.dtype)
+    weights[colours[columns[short]], rows[short]] = witness[columns[short]]
+    total, size = _sums(packed[:-1], weights)
+    places = colours[columns] * height + rows
+    if long.size:
+        weights = (sparsity.ones[long].toarray() * witness).T.astype(packed.dtype)
+        total, size = (
+            a.at[long].set(b) for a, b in zip((total, size), _sums(whole.T, weights), strict=True)
+        )
+        after = count * height + np.searchsorted(long, rows) * width + columns
+        places = np.where(short, places, after)
+    eps = float(jnp.finfo(packed.dtype).eps)
+    missed = jnp.abs(total - packed[-1]) > eps**0.5 * size + 100 * eps * size.max()
+
+    packed = jnp.where(missed[None], jnp.nan, packed[:-1])
+    if not sparsity.is_sparse:
+        return jnp.where((sparsity.ones.toarray() > 0) | missed[:, None], packed[colours].T, 0)
+    found = packed.ravel()
+    if long.size:
+        found = jnp.concatenate([found, jnp.where(missed[long, None], jnp.nan, whole).ravel()])
+    # A row with no entry must have somewhere to be NaN.
+    empty = np.flatnonzero(np.diff(sparsity.ones.indptr) == 0)
+    extra = np.minimum(empty, width - 1)
+    pattern = Pattern(sparsity.shape, np.append(rows, empty), np.append(columns, extra))
+    order = np.argsort(np.append(rows, empty), kind="stable")
+    return SparseMatrix(pattern, take(found, np.append(places, empty)[order].astype(np.int32)))
+
+
+def _sums(entries: Array, weights: np.ndarray) -> tuple[Array, Array]:
+    """Down each column, the sum of the entries that have a weight, and of their sizes."""
+    terms = jnp.where(weights > 0, entries * weights, 0)
+    ones = jnp.ones(len(terms), terms.dtype)
+    return ones @ terms, ones @ jnp.abs(terms)
+
+
+def _by_reverse_mode(
+    f: Callable[[Array], Array], x: Array, rows: np.ndarray
+) -> tuple[np.ndarray, Any]:
+    """These rows and their entries; or none, if `f` has no reverse mode."""
+
+    def entries(x: Array) -> Array:
+        value, pullback = jax.vjp(f, x)
+        seeds = jax.nn.one_hot(rows, len(value), dtype=value.dtype)
+        return jax.vmap(pullback)(vary(seeds, varying_axes(value)))[0]
+
+    with contextlib.suppress(ValueError, NotImplementedError):
+        if rows.size:
+            return rows, entries(x)
+    return rows[:0], None

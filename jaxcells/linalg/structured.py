@@ -8,22 +8,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.core.types import PyTree
-from jaxcells.linalg.factor import Solver, factor
+from jaxcells.linalg.factor import Matrix, Solver, factor, identity_like
 
 
-class DenseJacobian(NamedTuple):
-    """A Jacobian with no known structure."""
+class ExplicitJacobian(NamedTuple):
+    """A Jacobian given by its entries, dense or sparse."""
 
-    entries: Array
+    entries: Matrix
 
-    def matrix(self) -> Array:
+    def matrix(self) -> Matrix:
         """The Jacobian as one matrix."""
         return self.entries
 
     def solver(self, scale: Array, zeros: Array | None = None) -> Solver:
         """Return `b ↦ (I − scale·J)⁻¹ b`. For `zeros`, see `factor`."""
-        eye = jnp.eye(len(self.entries), dtype=self.entries.dtype)
-        return factor(eye - scale * self.entries, zeros)
+        return factor(identity_like(self.entries) - scale * self.entries, zeros)
 
 
 class UnitJacobian(NamedTuple):
@@ -100,7 +99,7 @@ class UnitJacobian(NamedTuple):
         an H×H matrix, which takes an eighth of the work to factor.
         """
         if len(self.mixing) != 2:
-            return DenseJacobian(self.matrix()).solver(scale, zeros)
+            return ExplicitJacobian(self.matrix()).solver(scale, zeros)
         (hh, hc), (ch, cc) = self.direct
         gain = 1 / (1 - scale * cc)
         feedback = scale * hc * gain

@@ -14,9 +14,9 @@ from jaxcells._jax.jaxprs import Rule
 from jaxcells._jax.program import Program
 from jaxcells._jax.switches import Reading, Switches
 from jaxcells._jax.updates import SELECTIONS
-from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.jacobian import matrix_of
-from jaxcells.linalg.structured import DenseJacobian
+from jaxcells.linalg.sparse.pattern import Pattern
+from jaxcells.linalg.structured import ExplicitJacobian
 from jaxcells.ode.stepping.shift import ONSET, ONSET_IF_DRIVEN
 from jaxcells.ode.system import System, and_dfdt
 
@@ -37,7 +37,7 @@ class Equation:
 
     rhs: Program
     jacobian: Program | None
-    sparsity: Sparsity | None
+    sparsity: Pattern | None = None
     users_jacobian: bool = False
     effects: tuple[Effect, ...] = ()
     moving: frozenset[Hashable] = frozenset()  # what has tangents: "t", "y", constants by position
@@ -141,11 +141,11 @@ class Equation:
         return dataclasses.replace(self, jacobian=None if own else self.jacobian, forward_mode=True)
 
 
-def _system(rhs: Callable[..., Array], tame: Any, given: Any, sparsity: Sparsity | None) -> System:
+def _system(rhs: Callable[..., Array], tame: Any, given: Any, sparsity: Pattern | None) -> System:
     """`tame` is `rhs` with no infinite slope. `given`, or its result, may be None."""
 
     def jacobian(t: Array, y: Array) -> Any:
-        found = (given and given(t, y)) or DenseJacobian(
+        found = (given and given(t, y)) or ExplicitJacobian(
             matrix_of(lambda y: tame(t, y), y, sparsity=sparsity)
         )
         # An infinite slope would make every stage 0: a step that stands still with no error.

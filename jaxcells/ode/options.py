@@ -38,6 +38,8 @@ def check_options(
         check_count("solve", fixed_steps=fixed_steps)
     if jac is not None:
         check_callable("solve", jac=jac)
+    if isinstance(jac_sparsity, str) and jac_sparsity != "auto":
+        raise ValueError(f"solve: expected jac_sparsity a matrix or 'auto', got {jac_sparsity!r}.")
     if dt0 is not None:
         check_shape("solve", "dt0", dt0, ())
         if (size := concrete_or_none(dt0)) is not None and not (np.isfinite(size) and size != 0):

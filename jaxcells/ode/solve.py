@@ -13,7 +13,6 @@ from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.placement import common_dtype, real_dtype, vary, varying_axes, widened
 from jaxcells.core.types import DType, PyTree
-from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import options
 from jaxcells.ode.adjoint import InterpolatingAdjoint
@@ -23,7 +22,7 @@ from jaxcells.ode.events import Event, Jumps, as_events
 from jaxcells.ode.extended import in_two_terms
 from jaxcells.ode.knots import with_knots
 from jaxcells.ode.mass import Mass
-from jaxcells.ode.memory import check_fits
+from jaxcells.ode.matrices import checked_mass, checked_sparsity
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.problem import Problem
@@ -34,7 +33,7 @@ from jaxcells.ode.stepping.fixed import Fixed
 from jaxcells.ode.stepping.hybrid import Hybrid
 from jaxcells.ode.stepping.stepper import Stepper
 from jaxcells.ode.times import Times, elapsed_times, may_be_coarse, too_coarse, with_equal_steps
-from jaxcells.ode.tracing import real_matrix, trace_equation
+from jaxcells.ode.tracing import trace_equation, with_sparsity
 
 
 def solve(
@@ -80,9 +79,12 @@ def solve(
         max_steps: The most steps to accept.
         stops: Times where `f` jumps. Steps end there, and see `f` from their own side only.
             `inf` pads.
-        mass_matrix: A constant M, possibly singular (index 1). Default: the identity.
+        mass_matrix: A constant M, possibly singular (index 1): a matrix, a SciPy sparse matrix, or
+            a vector for its diagonal. Default: the identity.
         jac: `jac(t, y, args)` gives ∂f/∂y as a matrix. It should be exact. Default: forward mode.
-        jac_sparsity: A concrete boolean matrix, true wherever ∂f/∂y may be non-zero.
+        jac_sparsity: A concrete boolean matrix or a SciPy sparse one, non-zero wherever ∂f/∂y may
+            be; or "auto" to find it (extra `sparse`). The Jacobian is then computed, stored and
+            factored as a sparse matrix.
         adjoint: `InterpolatingAdjoint()` for the continuous adjoint, in reverse mode only.
         throw: Whether to raise on a failure. That is only possible outside `jit` and `vmap`.
         events: An `Event`, a `Jumps`, or a list of these.
@@ -112,19 +114,16 @@ def solve(
     if throw and concrete_or_none(times.good_times) == np.False_:
         report = Report(*jnp.array([Reason.BAD_TIMES.value, 0, 0, 0, 0, 0]))
         raise failure(report, concrete_or_none(times.origin), method, dtype)
-    if method.implicit:
-        matrix = jax.ShapeDtypeStruct((layout.size,) * 2, dtype)
-        advice = "Make y0 smaller or, if the problem is not stiff, use method=Tsit5()."
-        check_fits(matrix, f"the Jacobian of {layout.size} states", advice)
-    mass = None if mass_matrix is None else real_matrix("mass_matrix", mass_matrix, layout)
-    if jac_sparsity is not None:
-        jac_sparsity = Sparsity.of("solve", "jac_sparsity", jac_sparsity, (layout.size,) * 2)
+    sparsity = checked_sparsity("solve", jac_sparsity, layout.size, dtype, method.implicit)
+    mass = checked_mass(mass_matrix, layout, sparsity)
 
     arrays = y0, times, mass, rtol, atol, dt0
     with jax.default_matmul_precision("highest"):
         equation, constants = trace_equation(
-            f, jac, jac_sparsity, args, layout, dtype, varying_axes(arrays), method.implicit, events
+            f, jac, args, layout, dtype, varying_axes(arrays), method.implicit, events
         )
+        if method.implicit:
+            equation = with_sparsity(equation, constants, sparsity, layout.size, dtype)
         stops, knots = with_knots(stops, equation.rhs, constants, dtype)
         if knots:
             times, max_steps = elapsed_times(ts, stops, dtype, jumps), max_steps + knots
@@ -174,7 +173,7 @@ def _solution(
     constants: tuple[Array, ...],
     y0: PyTree,
     times: Times,
-    mass: Array | None,
+    mass: Array | Mass | None,
     rtol: Array,
     atol: PyTree,
     dt0: Array | None,
@@ -184,7 +183,7 @@ def _solution(
     problem = Problem(
         y0=layout.ravel(y0, dtype),
         constants=(),
-        mass=None if mass is None else Mass.of(mass.astype(dtype)),
+        mass=None if mass is None else Mass.of(mass, dtype, stepper.equation.sparsity),
         rtol=jnp.maximum(jnp.asarray(rtol, dtype), options.smallest_rtol(dtype)),
         atol=options.atol_vector(atol, layout, dtype),
         dt0=None if dt0 is None else jnp.asarray(dt0, dtype),

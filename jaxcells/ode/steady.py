@@ -25,18 +25,17 @@ from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.values import concrete_or_none, is_inexact
 from jaxcells.core.placement import common_dtype, real_dtype, vary, varying_axes, widened
 from jaxcells.core.types import DType, PyTree
-from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import options
 from jaxcells.ode.equation import Equation
 from jaxcells.ode.mass import Mass
-from jaxcells.ode.memory import check_fits
+from jaxcells.ode.matrices import checked_mass, checked_sparsity
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.solve import solve
 from jaxcells.ode.status import Solution, SolveError, Status
 from jaxcells.ode.stepping import algebraic
 from jaxcells.ode.system import StageSolver, System
-from jaxcells.ode.tracing import real_matrix, trace_equation
+from jaxcells.ode.tracing import trace_equation, with_sparsity
 
 _OPTIONS = (
     "method",
@@ -115,22 +114,16 @@ def steady_state(
     y0 = options.as_state(y0)
     layout, dtype = Layout.of(y0), widened(real_dtype(common_dtype(y0)))
     options.check_tolerances(rtol, atol, dtype, adaptive=True)
-    square = (layout.size,) * 2
-    check_fits(
-        jax.ShapeDtypeStruct(square, dtype),
-        f"the Jacobian of {layout.size} states",
-        "steady_state needs it with every method. Make y0 smaller, or solve to a late time.",
-    )
-    mass = None if mass is None else real_matrix("mass_matrix", mass, layout)
+    sparsity = checked_sparsity("steady_state", sparsity, layout.size, dtype, needed=True)
+    mass = checked_mass(mass, layout, sparsity)
     stops = jnp.asarray(options.as_times("stops", () if stops is None else stops), dtype)
-    if sparsity is not None:
-        sparsity = Sparsity.of("steady_state", "jac_sparsity", sparsity, square)
 
     arrays = y0, mass, stops, rtol, atol, dt0
     with jax.default_matmul_precision("highest"):
         equation, constants = trace_equation(
-            f, jac, sparsity, args, layout, dtype, varying_axes(arrays), method.implicit
+            f, jac, args, layout, dtype, varying_axes(arrays), method.implicit
         )
+        equation = with_sparsity(equation, constants, sparsity, layout.size, dtype)
         with jax.disable_jit(False):
             result, report = _steady(_Plan(equation, method, max_steps, dtype), constants, *arrays)
     if throw and concrete_or_none(result.status):
@@ -168,7 +161,7 @@ class _Flow(NamedTuple):
 
     y0: Array
     constants: tuple[Array, ...]
-    mass: Array | None
+    mass: Mass | None
     stops: Array
     rtol: Array
     atol: Array
@@ -222,7 +215,7 @@ def _result(
     plan: _Plan,
     constants: tuple[Array, ...],
     y0: PyTree,
-    mass: Array | None,
+    mass: Array | Mass | None,
     stops: Array,
     rtol: Array,
     atol: PyTree,
@@ -233,7 +226,7 @@ def _result(
     flow = _Flow(
         layout.ravel(y0, dtype),
         (),
-        None if mass is None else mass.astype(dtype),
+        None if mass is None else Mass.of(mass, dtype, plan.equation.sparsity),
         stops,
         jnp.maximum(jnp.asarray(rtol, dtype), options.smallest_rtol(dtype)),
         options.atol_vector(atol, layout, dtype),
@@ -273,8 +266,7 @@ def _settle_jvp(plan: _Plan, primals: Any, tangents: Any) -> tuple[PyTree, PyTre
 
 def _system(plan: _Plan, flow: _Flow) -> System:
     equation = dataclasses.replace(plan.equation, forward_mode=True)
-    mass = None if flow.mass is None else Mass.of(flow.mass)
-    return equation.bind(flow.constants)._replace(mass=mass)
+    return equation.bind(flow.constants)._replace(mass=flow.mass)
 
 
 def _solve_from(
@@ -289,7 +281,6 @@ def _solve_from(
     def jac(t: Array, change: Array, _: None) -> Array:
         return equation.bind(flow.constants).jacobian(t, anchor + change).matrix()
 
-    own = equation.users_jacobian or equation.sparsity is not None
     given = {"atol": flow.atol, "stops": flow.stops, "max_steps": plan.max_steps, **given}
     return solve(
         f,
@@ -298,7 +289,8 @@ def _solve_from(
         method=plan.method,
         rtol=flow.rtol,
         mass_matrix=flow.mass,
-        jac=jac if own else None,
+        jac=jac if equation.users_jacobian else None,
+        jac_sparsity=equation.sparsity,
         throw=False,
         **given,
     )

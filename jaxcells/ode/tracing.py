@@ -1,5 +1,6 @@
 """From the user's `f(t, y, args)` on pytrees to an equation on real vectors."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,14 +11,14 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax.program import Program
-from jaxcells.core.checks import check_shape
 from jaxcells.core.placement import is_complex, vary, varying_axes
 from jaxcells.core.types import DType, PyTree
-from jaxcells.linalg.colouring import Sparsity
 from jaxcells.linalg.ravel import Layout
-from jaxcells.linalg.structured import DenseJacobian
+from jaxcells.linalg.structured import ExplicitJacobian
+from jaxcells.ode.detection import detected_pattern
 from jaxcells.ode.equation import Effect, Equation
 from jaxcells.ode.events import Event, Jumps
+from jaxcells.ode.matrices import checked_sparsity, real_matrix
 
 
 class StructuredFunction(ABC):
@@ -35,7 +36,6 @@ class StructuredFunction(ABC):
 def trace_equation(
     f: Callable[..., PyTree],
     jac: Callable[..., Array] | None,
-    sparsity: Sparsity | None,
     args: PyTree,
     layout: Layout,
     dtype: DType,
@@ -85,7 +85,9 @@ def trace_equation(
             assert isinstance(f, StructuredFunction)
             given = unpacked(f.jacobian, *inputs)
         else:
-            given = DenseJacobian(real_matrix("the result of jac", unpacked(jac, *inputs), layout))
+            given = ExplicitJacobian(
+                real_matrix("the result of jac", unpacked(jac, *inputs), layout)
+            )
         return jax.tree.map(lambda leaf: leaf.astype(dtype), given)
 
     t, y = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((layout.size,), dtype)
@@ -96,13 +98,12 @@ def trace_equation(
     equation = Equation(
         Program(rhs, arrays, (t, y), pool),
         Program(jacobian, arrays, (t, y), pool) if given else None,
-        sparsity,
         users_jacobian=jac is not None,
         effects=tuple(map(traced, events)),
     )
     if varying_axes(pool) - axes:  # A closed-over value varies inside shard_map, so y will too.
         return trace_equation(
-            f, jac, sparsity, args, layout, dtype, axes | varying_axes(pool), implicit, events
+            f, jac, args, layout, dtype, axes | varying_axes(pool), implicit, events
         )
     if implicit and equation.rhs.traits.custom_vjp - ({"y"} if given else set()):
         raise TypeError(
@@ -113,18 +114,14 @@ def trace_equation(
     return equation, tuple(pool)
 
 
-def real_matrix(name: str, value: Any, layout: Layout) -> Array:
-    """Check a matrix over the state."""
-    matrix = jnp.asarray(value)
-    if is_complex(matrix):
-        raise TypeError(
-            f"solve: expected {name} to be real, got {matrix.dtype}. A matrix over a complex state "
-            "acts on the real parts, then the imaginary parts: A is [[Re A, -Im A], [Im A, Re A]]."
-        )
-    if layout.size == 1 and matrix.size == 1:
-        matrix = matrix.reshape(1, 1)
-    check_shape("solve", name, matrix, (layout.size, layout.size))
-    return matrix
+def with_sparsity(
+    equation: Equation, constants: Sequence[Array], sparsity: Any, size: int, dtype: DType
+) -> Equation:
+    """The equation with what `checked_sparsity` gave."""
+    if isinstance(sparsity, str):
+        found = detected_pattern(equation.rhs, constants, size, dtype)
+        sparsity = checked_sparsity("solve", found, size, dtype, needed=True)
+    return dataclasses.replace(equation, sparsity=sparsity)
 
 
 def _checked_condition(value: Any) -> Array:

@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcells as jc
-from jaxcells.linalg.colouring import Sparsity
+from jaxcells.linalg.sparse.colouring import colours_of
+from jaxcells.linalg.sparse.pattern import Pattern
 
 
 def jacobian(f, x, **options):
@@ -40,10 +41,10 @@ def test_a_missed_entry_makes_its_row_nan(scale):
 def test_colours_share_no_row_and_a_band_needs_only_its_width():
     for seed in range(20):
         mask = np.random.default_rng(seed).random((15, 20)) < 0.15
-        colours = Sparsity.of("test", "mask", mask, mask.shape).colours
+        colours = colours_of(Pattern.of("test", "mask", mask, mask.shape))
         assert all(len(set(colours[row])) == row.sum() for row in mask)
     band = np.abs(np.subtract.outer(np.arange(30), np.arange(30))) <= 2
-    assert Sparsity.of("test", "band", band, band.shape).colours.max() + 1 == 5
+    assert colours_of(Pattern.of("test", "band", band, band.shape)).max() + 1 == 5
 
 
 def test_refusals():

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcells as jc
-from jaxcells.linalg.structured import DenseJacobian
+from jaxcells.linalg.structured import ExplicitJacobian
 from jaxcells.testing import check_cell
 
 
@@ -123,7 +123,7 @@ class WrongTranspose(Plain):
 
 class WrongClosedForm(Plain):
     def _jacobian(self, params, h, x):
-        return DenseJacobian(jnp.diag(params["weight"]))
+        return ExplicitJacobian(jnp.diag(params["weight"]))
 
 
 class SingularAtZero(Plain):

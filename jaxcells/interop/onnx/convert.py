@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
+from jaxcells.core.extras import require
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params
-from jaxcells.interop.extras import require
 from jaxcells.interop.onnx.cells import cell_and_params
 from jaxcells.interop.onnx.graph import constant_inputs
 from jaxcells.interop.onnx.node import Node, find_node

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxcells.interop.extras import require
+from jaxcells.core.extras import require
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 WEIGHTS = ("W", "R", "B", "P")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcells.interop.extras import require
+from jaxcells.core.extras import require
 from jaxcells.interop.onnx.node import STANDARD_DOMAINS
 
 _LAYOUT = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")

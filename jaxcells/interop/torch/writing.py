@@ -11,9 +11,9 @@ from jaxcells.cells.gru import GRUCell
 from jaxcells.cells.lstm import LSTMCell
 from jaxcells.cells.rnn import RNNCell
 from jaxcells.core.checks import name_of
+from jaxcells.core.extras import require
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params
-from jaxcells.interop.extras import require
 from jaxcells.interop.torch.arrays import as_tensor, host_copies
 from jaxcells.interop.torch.layout import ACTIVATIONS, Layout
 from jaxcells.layers.bidirectional import Bidirectional

@@ -23,7 +23,7 @@ from jaxcells.core.placement import common_dtype, select, vary, varying_axes
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.factor import Solver
 from jaxcells.linalg.ravel import Layout
-from jaxcells.linalg.structured import DenseJacobian
+from jaxcells.linalg.structured import ExplicitJacobian
 from jaxcells.ode.autodiff.perturbed import warn_of_omissions
 from jaxcells.ode.autodiff.probe import solve_with_probe
 from jaxcells.ode.indexing import row
@@ -100,7 +100,7 @@ def _forward(stepper: Adaptive, marked: Any) -> tuple[Any, Any]:
 class _TriangularJacobian(NamedTuple):
     """The Jacobian of (λ, H, μ). Nothing depends on H or μ, so only λ's block is factored."""
 
-    block: DenseJacobian
+    block: ExplicitJacobian
     rhs: Any
 
     def solver(self, scale: Array, zeros: Array) -> Solver:
@@ -141,7 +141,7 @@ class _AdjointEquation:
                 dense.evaluate(segment, elapsed, size),
             )
             matrix = system.jacobian(problem.time(elapsed), y).matrix()
-            block = DenseJacobian(-problem.direction * matrix.T)
+            block = ExplicitJacobian(-problem.direction * matrix.T)
             return _TriangularJacobian(block, functools.partial(rhs, elapsed))
 
         return System(rhs, jacobian, functools.partial(and_dfdt, rhs))

@@ -18,6 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxcells._jax.arguments import replaced
 from jaxcells._jax.operation import Arrays, Axes, Operation, Tangents
 from jaxcells._jax.unvmap import unvmap_max
+from jaxcells.core.memory import check_fits
 from jaxcells.core.placement import varying_axes
 from jaxcells.core.types import PyTree
 from jaxcells.ode.autodiff.batching import Batch
@@ -25,7 +26,6 @@ from jaxcells.ode.autodiff.perturbed import differentiated, warn_of_omissions
 from jaxcells.ode.autodiff.probe import solve_with_probe
 from jaxcells.ode.autodiff.replay import Replay
 from jaxcells.ode.autodiff.tape import Blocks, Tape
-from jaxcells.ode.memory import check_fits
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Report, Status
 from jaxcells.ode.stepping.adaptive import Adaptive

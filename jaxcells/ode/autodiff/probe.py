@@ -73,7 +73,8 @@ class Probe:
         if perturbed.mass is not None:
             # An arbitrary change of M would change which equations are algebraic.
             unmoved = jax.tree.map(lambda _: False, perturbed.mass)
-            perturbed = perturbed._replace(y0=perturbed.y0 | any(perturbed.mass), mass=unmoved)
+            moves = any(jax.tree.leaves(perturbed.mass))
+            perturbed = perturbed._replace(y0=perturbed.y0 | moves, mass=unmoved)
         pairs = enumerate(zip(*map(jax.tree.leaves, (problem, perturbed)), strict=True))
         inputs = {i: leaf for i, (leaf, flag) in pairs if flag and leaf.size}
         if not inputs:

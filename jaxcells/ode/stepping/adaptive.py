@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells._jax.unvmap import unvmap_max, where_needed
+from jaxcells.core.memory import check_fits
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.ode.indexing import count_up_to, row, rows_of
-from jaxcells.ode.memory import check_fits
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Reason, Report, growth
 from jaxcells.ode.stepping import control, dense, errors

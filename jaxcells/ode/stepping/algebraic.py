@@ -33,7 +33,9 @@ def consistent(system: System, t: Array, y: Array, tolerance: Array) -> Array:
         return _newton(lambda z: correction(system, t, z), guess, tolerance)
 
     def solve(linear: Callable[[Array], Array], b: Array) -> Array:
-        return factor(matrix_of(linear, jnp.zeros_like(y)))(b)
+        like = jax.eval_shape(lambda: mass.limit(system.jacobian(t, y).matrix()))
+        matrix = matrix_of(linear, jnp.zeros_like(y), sparsity=getattr(like, "pattern", None))
+        return factor(matrix, limit=matrix)(b)
 
     return jax.lax.custom_root(residual, y, search, solve)
 

@@ -1,0 +1,1 @@
+"""Sparse matrices whose pattern is fixed while tracing, and their direct solves."""

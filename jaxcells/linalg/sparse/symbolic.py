@@ -1,0 +1,201 @@
+"""The symbolic factorisation: which unknowns to eliminate together, and where each number goes.
+
+Unknowns are eliminated in a few levels. Those of one level fall into groups that do not touch, so
+a level is one batch of small dense matrices, the fronts. A front couples its own unknowns to its
+border: the later unknowns that they reach through earlier ones.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csgraph, csr_array
+
+from jaxcells.linalg.sparse.dissection import domain_sizes
+from jaxcells.linalg.sparse.pattern import Pattern
+
+MOST_NUMBERS = 2**27  # in all fronts together
+SMALL_FRONT = 20  # Up to this size, elementwise operations across the batch beat matrix products.
+
+
+class Level(NamedTuple):
+    """A batch of fronts, padded to one size. Positions that are out of range pad."""
+
+    own: int  # how many unknowns each front eliminates
+    start: int  # where these lie in the ordered vector, front by front
+    border: np.ndarray  # (fronts, border): positions in the ordered vector
+    offset: int  # where the fronts lie in the storage
+    updates: np.ndarray  # (fronts, border, border): where the Schur complements go in the storage
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """All that a factorisation needs besides the values."""
+
+    levels: tuple[Level, ...]
+    storage: int  # the numbers in all fronts
+    entries: np.ndarray  # where each entry of the matrix goes in the storage
+    pivots: np.ndarray  # and the pivot of each equation
+    padding: np.ndarray  # and the pivots of the unknowns that pad
+    rows: np.ndarray  # the position of each equation in the ordered vector
+    columns: np.ndarray  # and of each unknown
+    length: int  # of that vector
+
+
+class _Cut(NamedTuple):
+    """The graph, once every node up to some domain size is eliminated."""
+
+    nodes: np.ndarray  # those nodes
+    part: np.ndarray  # the connected part of each
+    borders: csr_array  # by part and node
+
+
+@functools.lru_cache(32)
+def plan_for(pattern: Pattern, pivots: Pattern | None = None) -> Plan | None:
+    """The cheapest plan that was found, or None if that is to factor the matrix as a dense one.
+
+    The pivots are some of the entries in `pivots` or, by default, the diagonal.
+    """
+    size = pattern.shape[0]
+    pivot = np.arange(size) if pivots is None else _matching(pivots)
+    rows = pivot[pattern.rows]
+    graph = Pattern(pattern.shape, rows, pattern.columns).ones
+    graph = graph + graph.T
+    graph.setdiag(0)
+    graph.eliminate_zeros()
+
+    sizes = domain_sizes(graph)
+    steps = 2 ** np.arange(0, np.log2(size) + 1, 0.25)
+    distinct = np.unique(sizes)
+    limits = np.unique(distinct[np.maximum(np.searchsorted(distinct, steps, "right") - 1, 0)])
+    cuts = {limit: _cut(graph, sizes <= limit) for limit in limits.tolist()}
+    least, _ = _cheapest(sizes, cuts, 0)
+    cost, chosen = _cheapest(sizes, cuts, _LEAST_GAIN * least)
+    if cost > _dense_cost(size):
+        return None
+    return _laid_out(sizes, {limit: cuts[limit] for limit in chosen}, pivot, rows, pattern.columns)
+
+
+def _matching(pattern: Pattern) -> np.ndarray:
+    """For each equation, the unknown that it is the pivot for: its own wherever that can be."""
+    size, on_diagonal = pattern.shape[0], pattern.rows == pattern.columns
+    if on_diagonal.sum() == size or csgraph.structural_rank(pattern.ones) < size:
+        return np.arange(size)
+    costs = csr_array((2.0 - on_diagonal, (pattern.rows, pattern.columns)), pattern.shape)
+    return csgraph.min_weight_full_bipartite_matching(costs)[1]
+
+
+def _cut(graph: csr_array, gone: np.ndarray) -> _Cut:
+    nodes = np.flatnonzero(gone)
+    count, part = csgraph.connected_components(graph[nodes][:, nodes], directed=False)
+    edges = graph[nodes].tocoo()
+    out = ~gone[edges.col]
+    entries = np.ones(out.sum()), (part[edges.row[out]], edges.col[out])
+    return _Cut(nodes, part, csr_array(entries, (count, len(gone))))
+
+
+# Costs are nanoseconds of one CPU core for a factorisation and ten solves, fitted roughly.
+_LEVEL_COST = 12_000
+_LEAST_GAIN = 0.04  # Each level takes time to compile, so it must save this share of the cost.
+
+
+def _dense_cost(size: int) -> float:
+    return size**3 / 40 + 12.0 * size**2
+
+
+def _level_cost(fronts: int, own: int, border: int) -> float:
+    side = own + border
+    products = own * (own + 2 * border)
+    factoring = 0.4 * own * side**2
+    if side > SMALL_FRONT:
+        factoring = 1500 + 0.4 * own**2 * min(own, 32) + 0.1 * own * side**2
+    solving = 10 * (0.3 * products + 2.5 * border + 8)
+    return _LEVEL_COST + fronts * (factoring + solving + side**2 + 1.5 * border**2)
+
+
+def _cheapest(sizes: np.ndarray, cuts: dict[int, _Cut], toll: float) -> tuple[float, list[int]]:
+    """The cuts at which levels should end, and their cost, with a `toll` for each."""
+    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
+    for limit, cut in cuts.items():
+        borders, own_sizes, options = np.diff(cut.borders.indptr), sizes[cut.nodes], []
+        for last, (cost, chosen) in best.items():
+            own = np.bincount(cut.part[own_sizes > last], minlength=len(borders))
+            shape = np.count_nonzero(own), own.max(), borders[own > 0].max()
+            options.append((cost + toll + _level_cost(*map(int, shape)), [*chosen, limit]))
+        best[limit] = min(options)
+    return best[max(cuts)]
+
+
+def _laid_out(
+    sizes: np.ndarray,
+    cuts: dict[int, _Cut],
+    pivot: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+) -> Plan:
+    size, members = len(sizes), []
+    for last, (_, cut) in zip([0, *cuts], cuts.items(), strict=False):
+        new = sizes[cut.nodes] > last
+        parts, front = np.unique(cut.part[new], return_inverse=True)
+        own = csr_array((np.ones(new.sum()), (front, cut.nodes[new])), (len(parts), size))
+        members.append((_padded(own), _padded(cut.borders[parts])))
+    fronts = [np.hstack(pair) for pair in members]
+    offsets = np.cumsum([0, *(front.size * front.shape[1] for front in fronts)]).tolist()
+    starts = np.cumsum([0, *(own.size for own, _ in members)]).tolist()
+    if offsets[-1] > MOST_NUMBERS:
+        raise ValueError(
+            f"solve: the factors of this sparse Jacobian of {size} states would hold "
+            f"{offsets[-1]:.3g} numbers; expected at most {MOST_NUMBERS:.3g}. Make y0 smaller or, "
+            "if the problem is not stiff, use method=Tsit5()."
+        )
+
+    # An entry lies in the front of the earlier of its two unknowns. Node `size` is the padding.
+    position, home = np.full(size + 1, starts[-1]), np.zeros(size + 1, int)
+    corners, sides, keys, places, padding = (list[np.ndarray]() for _ in range(5))
+    for (own, _), front, start, offset in zip(members, fronts, starts, offsets, strict=False):
+        (count, side), first = front.shape, sum(map(len, corners))
+        which, place = np.nonzero(own < size)
+        position[own[which, place]] = start + which * own.shape[1] + place
+        home[own[which, place]] = first + which
+        corners.append(offset + side**2 * np.arange(count))
+        sides.append(np.full(count, side))
+        keys.append(((first + np.arange(count))[:, None] * (size + 1) + front).ravel())
+        places.append(np.tile(np.arange(side), count))
+        which, place = np.nonzero(own == size)
+        padding.append(corners[-1][which] + place * (side + 1))
+    corner, side_of, key, place_of = map(np.concatenate, (corners, sides, keys, places))
+    order = np.argsort(key)
+
+    def stored(i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        front = np.where(position[i] < position[j], home[i], home[j])
+        row, column = (
+            place_of[order[np.searchsorted(key[order], front * (size + 1) + n) % len(key)]]
+            for n in (i, j)
+        )
+        found = corner[front] + row * side_of[front] + column
+        return np.where(np.maximum(i, j) < size, found, offsets[-1]).astype(np.int32)
+
+    position = position.astype(np.int32)
+    levels = (
+        Level(own.shape[1], start, position[edge], offset, stored(edge[..., None], edge[:, None]))
+        for (own, edge), start, offset in zip(members, starts, offsets, strict=False)
+    )
+    return Plan(
+        tuple(levels),
+        offsets[-1],
+        stored(rows, columns),
+        stored(pivot, pivot),
+        np.concatenate(padding).astype(np.int32),
+        position[pivot],
+        position[:size],
+        starts[-1],
+    )
+
+
+def _padded(lists: csr_array) -> np.ndarray:
+    """The columns of each row's entries, filled up with the number of columns."""
+    counts = np.diff(lists.indptr)
+    table = np.full((len(counts), counts.max()), lists.shape[1])
+    table[np.arange(counts.max()) < counts[:, None]] = lists.indices
+    return table
