@@ -23,7 +23,9 @@ Matrix: TypeAlias = Array | SparseMatrix
 INVERT_UP_TO = 24
 
 
-def factor(matrix: Any, zeros: Array | None = None, limit: Any = None) -> Solver:
+def factor(
+    matrix: Any, zeros: Array | None = None, limit: Any = None, product: Solver | None = None
+) -> Solver:
     """Return `b ↦ matrix⁻¹ b`. Derivatives of any order reuse the one factorisation.
 
     Of the unknowns marked in `zeros`, those that depend only on each other come out as exactly 0
@@ -31,7 +33,8 @@ def factor(matrix: Any, zeros: Array | None = None, limit: Any = None) -> Solver
     ODE those can grow: a species that is extinct would come back.
 
     A sparse matrix is taken to be that of a step, which tends to `limit` (default: the identity) as
-    the step shrinks. Its pivots are chosen to suit that.
+    the step shrinks. Its pivots are chosen to suit that. `product` is `x ↦ matrix @ x`, if that is
+    cheaper to differentiate than the entries are.
     """
     frozen, limit = lax.stop_gradient((matrix, limit))
     if not isinstance(matrix, SparseMatrix):
@@ -42,7 +45,10 @@ def factor(matrix: Any, zeros: Array | None = None, limit: Any = None) -> Solver
         check_dense_fits(len(matrix), matrix.dtype, "No ordering of jac_sparsity keeps it sparse.")
         solve = _dense_solver(frozen.dense(), zeros)
     return lambda b: lax.custom_linear_solve(
-        lambda x: matrix @ x, b, lambda _, r: solve(r, False), lambda _, r: solve(r, True)
+        product or (lambda x: matrix @ x),
+        b,
+        lambda _, r: solve(r, False),
+        lambda _, r: solve(r, True),
     )
 
 

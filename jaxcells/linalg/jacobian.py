@@ -1,6 +1,5 @@
 """Jacobians by automatic differentiation."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -79,7 +78,8 @@ def matrix_of(
         return products(jnp.eye(x.size, dtype=x.dtype), 1)
 
     (height, width), rows, columns = sparsity.shape, sparsity.rows, sparsity.columns
-    long, whole = _by_reverse_mode(f, x, long_rows(sparsity) if sparsity.is_sparse else rows[:0])
+    long = long_rows(sparsity)
+    long = long if long.size and sparsity.is_sparse and has_reverse_mode(f, x) else long[:0]
     short = ~np.isin(rows, long)
     colours = colours_of(Pattern(sparsity.shape, rows[short], columns[short]))
     count = colours.max() + 1
@@ -93,6 +93,9 @@ def matrix_of(
     total, size = _sums(packed[:-1], weights)
     places = colours[columns] * height + rows
     if long.size:
+        value, pullback = jax.vjp(f, x)
+        seeds = vary(jax.nn.one_hot(long, height, dtype=value.dtype), varying_axes(value))
+        (whole,) = jax.vmap(pullback)(seeds)
         weights = (sparsity.ones[long].toarray() * witness).T.astype(packed.dtype)
         total, size = (
             a.at[long].set(b) for a, b in zip((total, size), _sums(whole.T, weights), strict=True)
@@ -123,17 +126,15 @@ def _sums(entries: Array, weights: np.ndarray) -> tuple[Array, Array]:
     return ones @ terms, ones @ jnp.abs(terms)
 
 
-def _by_reverse_mode(
-    f: Callable[[Array], Array], x: Array, rows: np.ndarray
-) -> tuple[np.ndarray, Any]:
-    """These rows and their entries; or none, if `f` has no reverse mode."""
+def has_reverse_mode(f: Callable[[Array], Array], x: Array) -> bool:
+    """Whether `f` has a `vjp`. One with a `while_loop`, say, has only a `jvp`."""
 
-    def entries(x: Array) -> Array:
+    def pulled_back(x: Array) -> Any:
         value, pullback = jax.vjp(f, x)
-        seeds = jax.nn.one_hot(rows, len(value), dtype=value.dtype)
-        return jax.vmap(pullback)(vary(seeds, varying_axes(value)))[0]
+        return pullback(value)
 
-    with contextlib.suppress(ValueError, NotImplementedError):
-        if rows.size:
-            return rows, entries(x)
-    return rows[:0], None
+    try:
+        jax.eval_shape(pulled_back, x)
+    except (ValueError, NotImplementedError):
+        return False
+    return True

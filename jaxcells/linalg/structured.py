@@ -15,6 +15,7 @@ class ExplicitJacobian(NamedTuple):
     """A Jacobian given by its entries, dense or sparse."""
 
     entries: Matrix
+    product: Callable[[Array], Array] | None = None  # J x; see `factor`
 
     def matrix(self) -> Matrix:
         """The Jacobian as one matrix."""
@@ -22,7 +23,9 @@ class ExplicitJacobian(NamedTuple):
 
     def solver(self, scale: Array, zeros: Array | None = None) -> Solver:
         """Return `b ↦ (I − scale·J)⁻¹ b`. For `zeros`, see `factor`."""
-        return factor(identity_like(self.entries) - scale * self.entries, zeros)
+        times = self.product
+        matrix = identity_like(self.entries) - scale * self.entries
+        return factor(matrix, zeros, product=times and (lambda x: x - scale * times(x)))
 
 
 class UnitJacobian(NamedTuple):

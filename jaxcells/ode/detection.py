@@ -26,13 +26,14 @@ def detected_pattern(rhs: Program, constants: Sequence[Array], size: int, dtype:
 
 def _known(value: Array) -> tuple[jax.ShapeDtypeStruct, bytes | None]:
     """A constant's type, and its value if that can be part of the structure: indices, or zeros."""
-    plain = isinstance(value.dtype, np.dtype) and not is_traced(value)
+    like = jax.typeof(value)
+    plain = isinstance(like.dtype, np.dtype) and not is_traced(value)
     numbers = concrete_or_none(value) if plain else None
     structural = numbers is not None and (
         not is_inexact(value) or (numbers.size > 1 and not numbers.all())
     )
-    data = np.asarray(numbers, value.dtype).tobytes() if structural else None
-    return jax.ShapeDtypeStruct(value.shape, value.dtype), data
+    data = np.asarray(numbers, like.dtype).tobytes() if structural else None
+    return jax.ShapeDtypeStruct(like.shape, like.dtype), data
 
 
 @functools.lru_cache(8)

@@ -14,7 +14,7 @@ from jaxcells._jax.jaxprs import Rule
 from jaxcells._jax.program import Program
 from jaxcells._jax.switches import Reading, Switches
 from jaxcells._jax.updates import SELECTIONS
-from jaxcells.linalg.jacobian import matrix_of
+from jaxcells.linalg.jacobian import has_reverse_mode, matrix_of
 from jaxcells.linalg.sparse.pattern import Pattern
 from jaxcells.linalg.structured import ExplicitJacobian
 from jaxcells.ode.stepping.shift import ONSET, ONSET_IF_DRIVEN
@@ -145,10 +145,15 @@ def _system(rhs: Callable[..., Array], tame: Any, given: Any, sparsity: Pattern 
     """`tame` is `rhs` with no infinite slope. `given`, or its result, may be None."""
 
     def jacobian(t: Array, y: Array) -> Any:
-        found = (given and given(t, y)) or ExplicitJacobian(
-            matrix_of(lambda y: tame(t, y), y, sparsity=sparsity)
-        )
+        def f(y: Array) -> Array:
+            return tame(t, y)
+
+        own = given and given(t, y)
+        found = own or ExplicitJacobian(matrix_of(f, y, sparsity=sparsity))
         # An infinite slope would make every stage 0: a step that stands still with no error.
-        return jax.tree.map(lambda part: jnp.where(jnp.isinf(part), 0, part), found)
+        found = jax.tree.map(lambda part: jnp.where(jnp.isinf(part), 0, part), found)
+        if own or sparsity is None or not sparsity.is_sparse or not has_reverse_mode(f, y):
+            return found
+        return found._replace(product=lambda x: jax.jvp(f, (y,), (x,))[1])
 
     return System(rhs, jacobian, functools.partial(and_dfdt, tame))

@@ -10,7 +10,16 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 import jaxcells as jc
 from tests.conformance.suite import CASES
-from tests.gpu.programs import LARGE, METHODS, SEQUENCES, STIFF, Program, of_layer, of_solve
+from tests.gpu.programs import (
+    LARGE,
+    METHODS,
+    SEQUENCES,
+    STIFF,
+    Program,
+    of_layer,
+    of_solve,
+    of_sparse_solve,
+)
 
 # cuSOLVER, cuBLAS, their HIP twins, and marks that the compiler removes.
 PORTABLE_CALL = re.compile(r"cu(solver|blas)?_\w+|hip(solver|blas)?_\w+|Sharding|shape_assertion")
@@ -71,6 +80,11 @@ def test_a_neural_ode():
 @pytest.mark.parametrize("method", METHODS, ids=repr)
 def test_solves(method, fixed_steps):
     check_solve(of_solve(method, fixed_steps=fixed_steps).with_derivatives())
+
+
+@pytest.mark.parametrize("dae", [False, True])
+def test_sparse_solves(dae):
+    check_solve(of_sparse_solve(dae=dae).with_derivatives())
 
 
 @pytest.mark.parametrize("method", METHODS, ids=repr)

@@ -93,7 +93,9 @@ class SparseMatrix:
 
 def take(vector: Array, indices: np.ndarray) -> Array:
     """`vector[indices]`, for indices that are in range."""
-    return vector.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return (
+        jnp.asarray(vector).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    )
 
 
 def scatter_add(vector: Array, indices: np.ndarray, terms: Array) -> Array:

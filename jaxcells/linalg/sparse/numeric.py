@@ -1,6 +1,7 @@
 """The numeric factorisation of a sparse matrix, and solves with it; see `symbolic`."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcells.linalg.sparse.matrix import scatter_add, take
-from jaxcells.linalg.sparse.symbolic import SMALL_FRONT, Plan
+from jaxcells.linalg.sparse.symbolic import Level, Plan
 
 _PANEL = 32
 
@@ -37,9 +38,8 @@ def factorise(plan: Plan, values: Array, shift: Array | None = None) -> list[Fac
         storage = scatter_add(storage, plan.pivots, shift)
     factors = []
     for level in plan.levels:
-        count, side = len(level.border), level.own + level.border.shape[1]
-        fronts = storage[level.offset : level.offset + count * side**2].reshape(count, side, side)
-        *parts, schur = _eliminated(fronts, level.own, shift is not None)
+        fronts = _read(storage, level.offset, level.shape(level.side, level.side))
+        *parts, schur = _eliminated(level, fronts, shift is not None)
         factors.append(Factors(*parts))
         storage = scatter_add(storage, level.updates, schur)
     return factors
@@ -51,56 +51,63 @@ def substitute(plan: Plan, factors: list[Factors], b: Array, transposed: bool) -
     into, out_of = (plan.columns, plan.rows) if transposed else (plan.rows, plan.columns)
     if transposed:
         factors = [Factors(inverse, upper, lower) for inverse, lower, upper in factors]
-    times = functools.partial(jnp.einsum, "fji,fj->fi" if transposed else "fij,fj->fi")
+
+    def times(level: Level, matrices: Array, vectors: Array) -> Array:
+        if not level.interleaved:
+            return jnp.einsum("fji,fj->fi" if transposed else "fij,fj->fi", matrices, vectors)
+        # Written out, since XLA neither fuses nor vectorises a sum over so short an axis.
+        pairs = zip(jnp.unstack(matrices, axis=1 - transposed), jnp.unstack(vectors), strict=True)
+        return sum((column * entry[None] for column, entry in pairs), jnp.zeros((), b.dtype))
 
     source = np.zeros(plan.length, np.int32)  # What the padding holds never reaches the rest.
     source[into] = np.arange(len(b))
     x, pieces = take(b, source), []
     for level, (_, lower, _) in zip(plan.levels, factors, strict=True):
-        count = len(level.border)
-        pieces.append(x[level.start : level.start + count * level.own].reshape(count, -1))
-        x = scatter_add(x, level.border, times(lower, pieces[-1]))
-    for level, (inverse, _, upper), piece in reversed(
-        list(zip(plan.levels, factors, pieces, strict=True))
-    ):
-        known = take(x, np.minimum(level.border, plan.length - 1))
-        own = times(inverse, piece) + times(upper, known)
+        pieces.append(_read(x, level.start, level.shape(level.own)))
+        x = scatter_add(x, level.border, times(level, lower, pieces[-1]))
+    for level, (inverse, _, upper) in zip(plan.levels[::-1], factors[::-1], strict=True):
+        own = times(level, inverse, pieces.pop())
+        if level.border.size:
+            own += times(level, upper, take(x, np.minimum(level.border, plan.length - 1)))
         x = lax.dynamic_update_slice(x, own.ravel(), (level.start,))
     return take(x, out_of)
 
 
-def _eliminated(fronts: Array, own: int, pivoting: bool) -> tuple[Array, ...]:
+def _read(vector: Array, start: int, shape: tuple[int, ...]) -> Array:
+    return vector[start : start + math.prod(shape)].reshape(shape)
+
+
+def _eliminated(level: Level, fronts: Array, pivoting: bool) -> tuple[Array, ...]:
     """The `Factors` of the fronts, and their Schur complements."""
-    if fronts.shape[1] <= SMALL_FRONT and not pivoting:
-        swept = _sweep(fronts, own)
-        inverse, upper = swept[:, :own, :own], swept[:, :own, own:]
-        return inverse, -swept[:, own:, :own], upper, swept[:, own:, own:]
+    own = level.own
+    if level.interleaved and pivoting:
+        parts = _eliminated(level._replace(fronts=1), jnp.moveaxis(fronts, 2, 0), pivoting)
+        return tuple(jnp.moveaxis(part, 0, 2) for part in parts)
+    if level.interleaved:
+        swept = _sweep(fronts, own, rows=0)
+        return swept[:own, :own], -swept[own:, :own], swept[:own, own:], swept[own:, own:]
     a, b, c = fronts[:, :own, :own], fronts[:, :own, own:], fronts[:, own:, :own]
     inverse = _pivoted_inverse(a) if pivoting else _inverse(a)
     upper = -inverse @ b
     return inverse, -c @ inverse, upper, c @ upper
 
 
-def _sweep(matrices: Array, count: int) -> Array:
-    """[[A, B], [C, D]] ↦ [[A⁻¹, −A⁻¹ B], [C A⁻¹, D − C A⁻¹ B]], where A has `count` rows."""
-    batch, side, _ = matrices.shape
-    order = (1, 2, 0) if batch > side else (0, 1, 2)  # The longer axis goes last, to be vectorised.
-    rows, columns = order.index(1), order.index(2)
+def _sweep(matrices: Array, count: int, rows: int = 1) -> Array:
+    """[[A, B], [C, D]] ↦ [[A⁻¹, −A⁻¹ B], [C A⁻¹, D − C A⁻¹ B]], where A has `count` rows.
+
+    The matrices lie along the axis `rows` and the next.
+    """
+    axes = rows, rows + 1
 
     def exchange(k: Array, table: Array) -> Array:
-        in_row, in_column = (
-            lax.broadcasted_iota(k.dtype, table.shape, axis) == k for axis in (rows, columns)
-        )
-        row, column = (
-            lax.dynamic_index_in_dim(table, k, axis, allow_negative_indices=False)
-            for axis in (rows, columns)
-        )
-        scale = 1 / lax.dynamic_index_in_dim(row, k, columns, allow_negative_indices=False)
+        at = functools.partial(lax.dynamic_index_in_dim, index=k, allow_negative_indices=False)
+        in_row, in_column = (lax.broadcasted_iota(k.dtype, table.shape, a) == k for a in axes)
+        row, column = (at(table, axis=axis) for axis in axes)
+        scale = 1 / at(row, axis=rows + 1)
         product = jnp.where(in_row, 1, column) * jnp.where(in_column, scale, -row * scale)
         return jnp.where(in_row | in_column, 0, table) + product
 
-    swept = lax.fori_loop(jnp.int32(0), count, exchange, matrices.transpose(order))
-    return swept.transpose(np.argsort(order))
+    return lax.fori_loop(jnp.int32(0), jnp.int32(count), exchange, matrices)
 
 
 def _inverse(matrices: Array) -> Array:

@@ -7,7 +7,7 @@ border: the later unknowns that they reach through earlier ones.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csgraph, csr_array
@@ -20,13 +20,31 @@ SMALL_FRONT = 20  # Up to this size, elementwise operations across the batch bea
 
 
 class Level(NamedTuple):
-    """A batch of fronts, padded to one size. Positions that are out of range pad."""
+    """A batch of fronts, padded to one size. Positions that are out of range pad.
 
+    The fronts are the first axis of each array or, if they are `interleaved`, the last.
+    """
+
+    fronts: int
     own: int  # how many unknowns each front eliminates
-    start: int  # where these lie in the ordered vector, front by front
-    border: np.ndarray  # (fronts, border): positions in the ordered vector
+    side: int  # these and its border
+    start: int  # where the own unknowns lie in the ordered vector
     offset: int  # where the fronts lie in the storage
-    updates: np.ndarray  # (fronts, border, border): where the Schur complements go in the storage
+    border: Any = None  # positions in the ordered vector
+    updates: Any = None  # where the Schur complements go in the storage
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether the fronts are many and small, so that arithmetic is vectorised across them."""
+        return self.side <= SMALL_FRONT and self.fronts >= 8
+
+    def shape(self, *sides: int) -> tuple[int, ...]:
+        """The shape of an array with a vector or a matrix for each front."""
+        return (*sides, self.fronts) if self.interleaved else (self.fronts, *sides)
+
+    def arranged(self, array: np.ndarray) -> np.ndarray:
+        """An array whose first axis is the fronts, in the order of `shape`."""
+        return np.moveaxis(array, 0, -1) if self.interleaved else array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,56 +158,61 @@ def _laid_out(
         parts, front = np.unique(cut.part[new], return_inverse=True)
         own = csr_array((np.ones(new.sum()), (front, cut.nodes[new])), (len(parts), size))
         members.append((_padded(own), _padded(cut.borders[parts])))
-    fronts = [np.hstack(pair) for pair in members]
-    offsets = np.cumsum([0, *(front.size * front.shape[1] for front in fronts)]).tolist()
-    starts = np.cumsum([0, *(own.size for own, _ in members)]).tolist()
-    if offsets[-1] > MOST_NUMBERS:
+    levels, start, offset = [], 0, 0
+    for own, border in members:
+        level = Level(*own.shape, own.shape[1] + border.shape[1], start, offset)
+        levels.append(level)
+        start, offset = start + own.size, offset + level.fronts * level.side**2
+    if offset > MOST_NUMBERS:
         raise ValueError(
             f"solve: the factors of this sparse Jacobian of {size} states would hold "
-            f"{offsets[-1]:.3g} numbers; expected at most {MOST_NUMBERS:.3g}. Make y0 smaller or, "
+            f"{offset:.3g} numbers; expected at most {MOST_NUMBERS:.3g}. Make y0 smaller or, "
             "if the problem is not stiff, use method=Tsit5()."
         )
 
-    # An entry lies in the front of the earlier of its two unknowns. Node `size` is the padding.
-    position, home = np.full(size + 1, starts[-1]), np.zeros(size + 1, int)
-    corners, sides, keys, places, padding = (list[np.ndarray]() for _ in range(5))
-    for (own, _), front, start, offset in zip(members, fronts, starts, offsets, strict=False):
-        (count, side), first = front.shape, sum(map(len, corners))
-        which, place = np.nonzero(own < size)
-        position[own[which, place]] = start + which * own.shape[1] + place
-        home[own[which, place]] = first + which
-        corners.append(offset + side**2 * np.arange(count))
-        sides.append(np.full(count, side))
-        keys.append(((first + np.arange(count))[:, None] * (size + 1) + front).ravel())
-        places.append(np.tile(np.arange(side), count))
-        which, place = np.nonzero(own == size)
-        padding.append(corners[-1][which] + place * (side + 1))
-    corner, side_of, key, place_of = map(np.concatenate, (corners, sides, keys, places))
+    # Node `size` stands for all that pad. A member is a node in a front, with a row and a column.
+    position, home = np.full(size + 1, start, np.int32), np.zeros(size + 1, int)
+    keys, row_starts, column_steps, padding = (list[np.ndarray]() for _ in range(4))
+    first = 0
+    for level, (own, border) in zip(levels, members, strict=True):
+        numbers, real = first + np.arange(level.fronts)[:, None], level.arranged(own) < size
+        position[level.arranged(own)[real]] = level.start + np.flatnonzero(real)
+        home[own] = numbers
+        which, place = np.indices((level.fronts, level.side))
+        apart, step = (1, level.fronts) if level.interleaved else (level.side**2, 1)
+        keys.append(numbers * (size + 1) + np.hstack([own, border]))
+        row_starts.append(level.offset + which * apart + place * step * level.side)
+        column_steps.append(place * step)
+        padding.append((row_starts[-1] + column_steps[-1])[:, : level.own][own == size])
+        first += level.fronts
+    key, row_start, column_step = (
+        np.concatenate(a, None) for a in (keys, row_starts, column_steps)
+    )
     order = np.argsort(key)
 
     def stored(i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        front = np.where(position[i] < position[j], home[i], home[j])
-        row, column = (
-            place_of[order[np.searchsorted(key[order], front * (size + 1) + n) % len(key)]]
-            for n in (i, j)
-        )
-        found = corner[front] + row * side_of[front] + column
-        return np.where(np.maximum(i, j) < size, found, offsets[-1]).astype(np.int32)
+        """An entry lies in the front of the earlier of its two unknowns."""
+        front = np.where(position[i] < position[j], home[i], home[j]) * (size + 1)
+        row, column = (order[np.searchsorted(key[order], front + n) % len(key)] for n in (i, j))
+        found = np.where(np.maximum(i, j) < size, row_start[row] + column_step[column], offset)
+        return found.astype(np.int32)
 
-    position = position.astype(np.int32)
-    levels = (
-        Level(own.shape[1], start, position[edge], offset, stored(edge[..., None], edge[:, None]))
-        for (own, edge), start, offset in zip(members, starts, offsets, strict=False)
+    placed = (
+        level._replace(
+            border=level.arranged(position[border]),
+            updates=level.arranged(stored(border[..., None], border[:, None])),
+        )
+        for level, (_, border) in zip(levels, members, strict=True)
     )
     return Plan(
-        tuple(levels),
-        offsets[-1],
+        tuple(placed),
+        offset,
         stored(rows, columns),
         stored(pivot, pivot),
         np.concatenate(padding).astype(np.int32),
         position[pivot],
         position[:size],
-        starts[-1],
+        start,
     )
 
 
