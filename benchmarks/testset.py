@@ -4,6 +4,7 @@ The equations are restated, and the reference values are as published. Each righ
 NumPy and JAX vectors alike, and returns a list.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,36 +55,33 @@ def vdpol(t, y, constants):
     return [y2, ((1 - y1**2) * y2 - y1) / eps]
 
 
+_POLLU_REACTANTS = (
+    [0], [1, 3], [4, 1], [6], [6], [6, 5], [8], [8, 5], [10, 1], [10, 0], [12], [9, 1], [13],
+    [0, 5], [2], [3], [3], [15], [15], [16, 5], [18], [18], [0, 3], [18, 0], [19],
+)  # fmt: skip
+
+
+class _MassAction:
+    """The rates of reactions, each computed anew whenever it is indexed."""
+
+    def __init__(self, reactants, y, constants):
+        self.reactants, self.y, self.constants = reactants, y, constants
+
+    def __getitem__(self, index):
+        return math.prod((self.y[i] for i in self.reactants[index]), start=self.constants[index])
+
+
 def pollu(t, y, constants):
     """The chemistry of air pollution."""
-    k = constants
-    r = [
-        k[0] * y[0],
-        k[1] * y[1] * y[3],
-        k[2] * y[4] * y[1],
-        k[3] * y[6],
-        k[4] * y[6],
-        k[5] * y[6] * y[5],
-        k[6] * y[8],
-        k[7] * y[8] * y[5],
-        k[8] * y[10] * y[1],
-        k[9] * y[10] * y[0],
-        k[10] * y[12],
-        k[11] * y[9] * y[1],
-        k[12] * y[13],
-        k[13] * y[0] * y[5],
-        k[14] * y[2],
-        k[15] * y[3],
-        k[16] * y[3],
-        k[17] * y[15],
-        k[18] * y[15],
-        k[19] * y[16] * y[5],
-        k[20] * y[18],
-        k[21] * y[18],
-        k[22] * y[0] * y[3],
-        k[23] * y[18] * y[0],
-        k[24] * y[19],
-    ]
+    return _pollu_balances(list(_MassAction(_POLLU_REACTANTS, y, constants)))
+
+
+def pollu_inline(t, y, constants):
+    """`pollu` as model exporters write it, with each rate repeated wherever it is used."""
+    return _pollu_balances(_MassAction(_POLLU_REACTANTS, y, constants))
+
+
+def _pollu_balances(r):
     return [
         -r[0] - r[9] + r[10] + r[11] - r[13] + r[1] + r[21] - r[22] - r[23] + r[24] + r[2] + r[8],
         r[0] - r[11] - r[1] + r[20] - r[2] - r[8],

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -85,15 +86,18 @@ class Study:
 
     def compile(self) -> Iterator[Figure]:
         """The time to trace, lower and compile, with both libraries at their defaults."""
-        if not self.problem.stiff:
+        problem, rows = self.problem, []
+        if not problem.stiff:
             return
-        rows = []
+        forms = {"": problem}
+        if problem.inline:
+            forms[", terms inline"] = dataclasses.replace(problem, f=problem.inline)
         kinds = {Row.COMPILE_SOLVE: programs.single, Row.COMPILE_GRADIENT: programs.gradient}
-        for row, kind in kinds.items():
-            pair = kind(self.problem, RODAS5P), kind(self.problem, KVAERNO5)
+        for (label, form), (row, kind) in itertools.product(forms.items(), kinds.items()):
+            pair = kind(form, RODAS5P), kind(form, KVAERNO5)
             ours, peer = (timing.compile_seconds(p.function, *p.arguments(1.0, {})) for p in pair)
-            rows.append((kind.__name__, f"{ours:.2f}", f"{peer:.2f}"))
-            yield Figure(row, self.problem.name, peer / ours)
+            rows.append((kind.__name__ + label, f"{ours:.2f}", f"{peer:.2f}"))
+            yield Figure(row, problem.name + label, peer / ours)
         self._show("compile time, s", timing.table(("program", OURS, "diffrax Kvaerno5"), rows))
 
     def scaling(self) -> Iterator[Figure]:

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import expit
 
 import jaxcells as jc
-from benchmarks.testset import PUBLISHED
+from benchmarks.testset import PUBLISHED, pollu_inline
 
 Rhs = Callable[[Any, Any, Any], Any]
 WIDE = np.longdouble if np.finfo(np.longdouble).eps < 1e-18 else Fraction
@@ -36,6 +36,7 @@ class Problem:
         numpy: The same on a NumPy vector, for the reference.
         native: Given `y0` and `args`, the equation as a user of jaxcells would write it, if that
             is not `f`.
+        inline: `f` with its shared terms repeated wherever they are used, for compile times.
     """
 
     name: str
@@ -46,11 +47,14 @@ class Problem:
     f: Rhs
     numpy: Rhs
     native: Callable[[Any, Any], Form] | None = None
+    inline: Rhs | None = None
     max_steps: int = 4096
     stiff: bool = True
 
 
-def published(name: str, max_steps: int = 4096, number: type = float) -> Problem:
+def published(
+    name: str, max_steps: int = 4096, number: type = float, inline: Rhs | None = None
+) -> Problem:
     """A problem of the Test Set, with its constants as `args`. The reference uses `number`s."""
     source = PUBLISHED[name]
 
@@ -58,14 +62,18 @@ def published(name: str, max_steps: int = 4096, number: type = float) -> Problem
         values = ([number(x) for x in vector.tolist()] for vector in (y, *args))
         return np.array(source.rhs(t, *values), float)
 
+    def stacked(rhs: Rhs) -> Rhs:
+        return lambda t, y, args: jnp.stack(rhs(t, y, *args))
+
     return Problem(
         name=name,
         end=float(source.end),
         scale=float(source.scale),
         y0=np.array(source.y0),
         args=(np.array(source.constants, float),),
-        f=lambda t, y, args: jnp.stack(source.rhs(t, y, *args)),
+        f=stacked(source.rhs),
         numpy=numpy,
+        inline=inline and stacked(inline),
         max_steps=max_steps,
     )
 
@@ -139,7 +147,7 @@ PROBLEMS: dict[str, Callable[[Sequence[int]], list[Problem]]] = {
     "rober": lambda seeds: [published("ROBER", number=WIDE)],
     "hires": lambda seeds: [published("HIRES")],
     "vdpol": lambda seeds: [published("VDPOL", max_steps=16384)],
-    "pollu": lambda seeds: [published("POLLU")],
+    "pollu": lambda seeds: [published("POLLU", inline=pollu_inline)],
     "lstm8": lambda seeds: [stiff_lstm(8, seed) for seed in seeds],
     "lstm64": lambda seeds: [stiff_lstm(64, seed) for seed in seeds],
     "mlp": lambda seeds: [mlp(seed) for seed in seeds],
