@@ -6,16 +6,31 @@ from pathlib import Path
 import jax
 
 from benchmarks import timing
-from benchmarks.stiff import report
+from benchmarks.stiff import growth, report
 from benchmarks.stiff.parts import PARTS, Study
-from benchmarks.stiff.problems import PROBLEMS
+from benchmarks.stiff.problems import DEFAULT, PROBLEMS
 
 
 def main() -> None:
     """Print a table for each part of each problem, then the summary."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stiff", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=[*PARTS, "growth"],
+        default=list(PARTS),
+        help="default: all but growth, which has its own problem",
+    )
+    parser.add_argument(
+        "--problems",
+        nargs="+",
+        choices=PROBLEMS,
+        default=DEFAULT,
+        help="default: all but the Brusselators",
+    )
+    parser.add_argument(
+        "--states", nargs="+", type=int, default=growth.STATES, help="the sizes for growth"
+    )
     parser.add_argument(
         "--seeds", nargs="+", type=int, default=[0], help="of random weights (default: 0)"
     )
@@ -31,12 +46,14 @@ def main() -> None:
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
 
-    print(timing.environment("diffrax", "tinydiffeq", "scipy"), flush=True)
+    print(timing.environment("diffrax", "tinydiffeq", "scipy", "casadi"), flush=True)
     figures = []
     for problem in (p for name in options.problems for p in PROBLEMS[name](options.seeds)):
         study = Study(problem, options.budget, options.figures)
-        for part in options.parts:
-            figures.extend(PARTS[part](study))
+        for part in (PARTS[name] for name in options.parts if name in PARTS):
+            figures.extend(part(study))
+    if "growth" in options.parts:
+        figures.extend(growth.measure(options.states, options.budget))
     print(f"\n## Summary\n\n{report.summary(figures)}")
 
 

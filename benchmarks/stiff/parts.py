@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.stiff import compare, programs, reference, report
+from benchmarks.stiff import compare, native, programs, reference, report
 from benchmarks.stiff.compare import TARGETS, TOLERANCES, Curve, Race
+from benchmarks.stiff.native import CASADI, KRYLOV, SCIPY
 from benchmarks.stiff.problems import Problem
 from benchmarks.stiff.report import Figure, Row
-from benchmarks.stiff.solvers import KVAERNO5, LSODA, NON_STIFF, OURS, RODAS5P, STIFF, Solver
+from benchmarks.stiff.solvers import KVAERNO5, NON_STIFF, OURS, RODAS5P, STIFF, Solver
 
 SMALL, LARGE = 20, 100  # The most states in a batch, and the fewest for LSODA.
 
@@ -36,35 +37,43 @@ class Study:
     @functools.cached_property
     def curves(self) -> list[Curve]:
         """The sweep of one solve, for every setting of every solver."""
-        problem = self.problem
-        solvers = STIFF if problem.stiff else NON_STIFF
-        if problem.y0.size >= LARGE:
-            solvers = (*solvers, LSODA)
-        solvers = self.solvers or solvers
+        solvers = self.solvers or _usual(self.problem)
         choices = [(solver, setting) for solver in solvers for setting in solver.settings()]
         return self._sweeps(programs.single, reference.state_error, choices)
 
     def solve(self) -> Iterator[Figure]:
         """One solve."""
         race = self._race("solve", self.curves, draw=True)
-        rows = {"diffrax": Row.DIFFRAX, "tinydiffeq": Row.TINYDIFFEQ, "scipy": Row.LSODA}
-        for library in {library for library, _ in race.winners} - {OURS}:
-            row = rows[library] if self.problem.stiff else Row.MLP_SOLVE
-            yield from self._ratios(row, race, [library])
+        if grid := self.problem.grid:
+            yield from self._ratios((Row.LINE, Row.SQUARE)[grid.ndim - 1], race, [CASADI, SCIPY])
+            rows = {KRYLOV: Row.SQUARE_KRYLOV}
+        elif self.problem.stiff:
+            rows = {"diffrax": Row.DIFFRAX, "tinydiffeq": Row.TINYDIFFEQ}
+            rows |= {SCIPY: Row.LSODA, CASADI: Row.CVODES}
+        else:
+            rows = {"diffrax": Row.MLP_SOLVE}
+        yield from self._each(rows, race)
 
     def gradient(self) -> Iterator[Figure]:
-        """A gradient, with the settings that were best for one solve."""
-        rivals = [curve for curve in self.curves if curve.solver.library == "diffrax"]
-        # What one solve can do with a loose root finder, its gradient may not: add a strict one.
-        best = compare.shortlist(rivals, 2)
-        methods = {curve.solver for curve in compare.shortlist(rivals, 1)}
-        strict = [c for c in rivals if c.solver in methods and c.setting.get("slack", 1) <= 10]
-        chosen = [c for c in dict.fromkeys([*best, *strict]) if c.solver in methods]
-        choices = [(c.solver, c.setting) for c in (self.curves[0], *(chosen or rivals[-1:]))]
+        """A gradient: Diffrax with its best settings for one solve, CVODES in every way."""
+        grid = self.problem.grid
+        if grid and grid.ndim > 1:
+            return
+        solvers = self.solvers or _usual(self.problem)
+        choices = [(solvers[0], {}), *([] if grid else self._diffrax_for_gradient())]
+        choices += [
+            (solver, setting | {"mode": mode})
+            for solver in solvers
+            if solver.library == CASADI
+            for mode in native.MODES[:: 1 if grid else -1]
+            for setting in solver.settings()
+        ]
         curves = self._sweeps(programs.gradient, reference.gradient_error, choices)
-        race = self._race("gradient", curves, draw=True)
-        row = Row.GRADIENT if self.problem.stiff else Row.MLP_GRADIENT
-        yield from self._ratios(row, race, ["diffrax"])
+        rows = {
+            "diffrax": Row.GRADIENT if self.problem.stiff else Row.MLP_GRADIENT,
+            CASADI: Row.LINE_GRADIENT if grid else Row.CVODES_GRADIENT,
+        }
+        yield from self._each(rows, self._race("gradient", curves, draw=True))
 
     def vmap(self) -> Iterator[Figure]:
         """A batch of solves, with each library's best setting for one solve."""
@@ -72,7 +81,8 @@ class Study:
         if not problem.stiff or problem.y0.size > SMALL:
             return
         error, curves = functools.partial(reference.state_error, problem), []
-        for seed in dict.fromkeys([self.curves[0], *compare.shortlist(self.curves, 1)]):
+        in_jax = [curve for curve in self.curves if not curve.solver.host]
+        for seed in dict.fromkeys([self.curves[0], *compare.shortlist(in_jax, 1)]):
             # A batch is dear, so start just short of where one solve met the first target.
             first = min(seed.bracket(max(TARGETS)), key=lambda p: -p.rtol, default=None)
             tolerances = [rtol for rtol in TOLERANCES if not first or rtol <= first.rtol]
@@ -87,7 +97,7 @@ class Study:
     def compile(self) -> Iterator[Figure]:
         """The time to trace, lower and compile, with both libraries at their defaults."""
         problem, rows = self.problem, []
-        if not problem.stiff:
+        if not problem.stiff or problem.grid:
             return
         forms = {"": problem}
         if problem.inline:
@@ -132,6 +142,15 @@ class Study:
         yield Figure(Row.TENFOLD, problem.name, 10 * per_step["many"] / per_step["few"])
         yield Figure(Row.MEMORY, problem.name, copies)
 
+    def _diffrax_for_gradient(self) -> list[tuple[Solver, dict[str, Any]]]:
+        rivals = [curve for curve in self.curves if curve.solver.library == "diffrax"]
+        # What one solve can do with a loose root finder, its gradient may not: add a strict one.
+        best = compare.shortlist(rivals, 2)
+        methods = {curve.solver for curve in compare.shortlist(rivals, 1)}
+        strict = [c for c in rivals if c.solver in methods and c.setting.get("slack", 1) <= 10]
+        chosen = [c for c in dict.fromkeys([*best, *strict]) if c.solver in methods]
+        return [(curve.solver, curve.setting) for curve in chosen or rivals[-1:]]
+
     def _sweeps(self, kind: Any, error: Callable[..., float], choices: Any) -> list[Curve]:
         problem, curves = self.problem, []
         measure = functools.partial(error, problem)
@@ -151,6 +170,11 @@ class Study:
             diagram.draw(race, f"{self.problem.name}: {part}", self.figures)
         return race
 
+    def _each(self, rows: dict[str, Row], race: Race) -> Iterator[Figure]:
+        for library, row in rows.items():
+            if (library, TARGETS[0]) in race.winners:
+                yield from self._ratios(row, race, [library])
+
     def _ratios(self, row: Row, race: Race, peers: Sequence[str]) -> Iterator[Figure]:
         for target in TARGETS:
             ours = race.cost(OURS, target)
@@ -163,6 +187,17 @@ class Study:
 
     def _show(self, part: str, table: str) -> None:
         print(f"\n### {self.problem.name}: {part}\n\n{table}", flush=True)
+
+
+def _usual(problem: Problem) -> Sequence[Solver]:
+    if problem.grid:
+        return RODAS5P, *native.SPARSE[problem.grid.ndim]
+    solvers = list(STIFF if problem.stiff else NON_STIFF)
+    if problem.y0.size >= LARGE:
+        solvers.append(native.LSODA)
+    if problem.symbolic:
+        solvers.append(native.CVODES)
+    return solvers
 
 
 PARTS = {

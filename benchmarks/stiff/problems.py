@@ -1,6 +1,7 @@
 """The problems."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from scipy.special import expit
 
 import jaxcells as jc
+from benchmarks.stiff.brusselator import Grid
 from benchmarks.testset import PUBLISHED, pollu_inline
 
 Rhs = Callable[[Any, Any, Any], Any]
@@ -37,6 +39,9 @@ class Problem:
         native: Given `y0` and `args`, the equation as a user of jaxcells would write it, if that
             is not `f`.
         inline: `f` with its shared terms repeated wherever they are used, for compile times.
+        symbolic: `f` for CasADi, with a function that joins vectors as its first argument. CVODES
+            is a peer where there is one.
+        grid: That of a discretised PDE, which gives the Jacobian's structure.
     """
 
     name: str
@@ -48,8 +53,15 @@ class Problem:
     numpy: Rhs
     native: Callable[[Any, Any], Form] | None = None
     inline: Rhs | None = None
+    symbolic: Callable[[Any, Any, Any, Any], Any] | None = None
+    grid: Grid | None = None
     max_steps: int = 4096
     stiff: bool = True
+
+    @property
+    def vary_y0(self) -> bool:
+        """Whether a gradient is in `y0` as well as `args`."""
+        return self.grid is None
 
 
 def published(
@@ -75,6 +87,46 @@ def published(
         numpy=numpy,
         inline=inline and stacked(inline),
         max_steps=max_steps,
+    )
+
+
+def with_cvodes(problem: Problem) -> Problem:
+    """A `published` problem, with CVODES among its peers."""
+
+    def symbolic(concatenate: Any, t: Any, y: Any, args: Any) -> Any:
+        scalars = ([vector[i] for i in range(vector.numel())] for vector in (y, *args))
+        return concatenate(PUBLISHED[problem.name].rhs(t, *scalars))
+
+    return dataclasses.replace(problem, symbolic=symbolic)
+
+
+def brusselator_1d(states: int) -> Problem:
+    """Hairer and Wanner's BRUSS, with A, B and α as `args`."""
+    grid = Grid((states // 2,), "Dirichlet")
+    (x,) = grid.coordinates()
+    start = 1 + np.sin(2 * np.pi * x), np.full_like(x, 3)
+    return _brusselator(f"BRUSS, {states} states", grid, start, (1, 3, 1 / 50), 10.0)
+
+
+def brusselator_2d(boundary: str, side: int = 32) -> Problem:
+    """Their BRUSS-2D, without its discontinuous source."""
+    grid = Grid((side, side), boundary)
+    x, y = grid.coordinates()
+    start = 22 * y * (1 - y) ** 1.5, 27 * x * (1 - x) ** 1.5
+    return _brusselator(f"BRUSS-2D, {boundary}", grid, start, (1, 3.4, 0.1), 11.5)
+
+
+def _brusselator(name: str, grid: Grid, start: Any, constants: Any, end: float) -> Problem:
+    return Problem(
+        name=name,
+        end=end,
+        scale=1.0,
+        y0=np.ravel(start),
+        args=(np.array(constants, float),),
+        f=functools.partial(grid.rhs, jnp),
+        numpy=functools.partial(grid.rhs, np),
+        symbolic=grid.gathered,
+        grid=grid,
     )
 
 
@@ -144,11 +196,19 @@ def mlp(seed: int, size: int = 16, width: int = 64) -> Problem:
 # Each takes the seeds. A random problem gives one instance for each, and a fixed one ignores them.
 PROBLEMS: dict[str, Callable[[Sequence[int]], list[Problem]]] = {
     # ROBER's terms cancel so closely that their rounding stalls LSODA at a tight tolerance.
-    "rober": lambda seeds: [published("ROBER", number=WIDE)],
-    "hires": lambda seeds: [published("HIRES")],
+    "rober": lambda seeds: [with_cvodes(published("ROBER", number=WIDE))],
+    "hires": lambda seeds: [with_cvodes(published("HIRES"))],
     "vdpol": lambda seeds: [published("VDPOL", max_steps=16384)],
-    "pollu": lambda seeds: [published("POLLU", inline=pollu_inline)],
+    "pollu": lambda seeds: [with_cvodes(published("POLLU", inline=pollu_inline))],
     "lstm8": lambda seeds: [stiff_lstm(8, seed) for seed in seeds],
     "lstm64": lambda seeds: [stiff_lstm(64, seed) for seed in seeds],
     "mlp": lambda seeds: [mlp(seed) for seed in seeds],
+}
+DEFAULT = tuple(PROBLEMS)
+PROBLEMS |= {
+    "bruss200": lambda seeds: [brusselator_1d(200)],
+    "bruss1000": lambda seeds: [brusselator_1d(1_000)],
+    "bruss10000": lambda seeds: [brusselator_1d(10_000)],
+    "periodic": lambda seeds: [brusselator_2d("periodic")],
+    "noflux": lambda seeds: [brusselator_2d("no-flux")],
 }

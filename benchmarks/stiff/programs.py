@@ -8,7 +8,7 @@ import jax
 
 from benchmarks.stiff import reference
 from benchmarks.stiff.problems import Problem
-from benchmarks.stiff.solvers import LSODA, Result, Solver
+from benchmarks.stiff.solvers import Result, Solver
 
 Call = Callable[[], Result]
 Bind = Callable[[float, dict[str, Any]], Call]
@@ -43,16 +43,17 @@ def single(problem: Problem, solver: Solver) -> Program:
     return Program(run, problem.y0, problem.args)
 
 
-def gradient(problem: Problem, solver: Solver) -> Program:
-    """The gradient of the loss in `y0` and `args`."""
-    weights = reference.loss_weights(problem)
+def gradient(problem: Problem, solver: Solver, weights: Any = None) -> Program:
+    """The gradient of `weights` (by default the loss's) times the final state."""
+    weights = reference.loss_weights(problem) if weights is None else weights
+    varied = (0, 1) if problem.vary_y0 else 1
 
     def run(y0: Any, args: Any, rtol: Any, setting: dict[str, Any]) -> Result:
         def loss(y0: Any, args: Any) -> tuple[Any, Result]:
             result = solver.solve(problem, True, y0, args, rtol, **setting)
             return weights @ result.value, result
 
-        value, result = jax.grad(loss, (0, 1), has_aux=True)(y0, args)
+        value, result = jax.grad(loss, varied, has_aux=True)(y0, args)
         return result._replace(value=value)
 
     return Program(run, problem.y0, problem.args)
@@ -67,7 +68,8 @@ def batch(problem: Problem, solver: Solver) -> Program:
 @functools.cache
 def bound(kind: Callable[[Problem, Solver], Program], problem: Problem, solver: Solver) -> Bind:
     """The calls of a program, which is compiled once."""
-    if solver is LSODA:
-        return lambda rtol, setting: functools.partial(solver.solve, problem, rtol)
+    if solver.host:
+        weights = reference.loss_weights(problem) if kind is gradient else None
+        return lambda rtol, setting: solver.solve(problem, weights, rtol, **setting)
     program = kind(problem, solver)
     return program.bind(program.compile(solver))

@@ -43,10 +43,10 @@ def loss_weights(problem: Problem) -> np.ndarray:
 
 
 def gradient_error(problem: Problem, gradient: Any) -> float:
-    """The relative error of the loss's gradient in `(y0, args)`, along a few random directions."""
+    """The relative error of the loss's gradient, along a few random directions."""
     directions, exact = slopes(problem)
-    leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(gradient)]
-    found = [sum(map(np.vdot, leaves, jax.tree.leaves(each))) for each in directions]
+    flat = _flat(gradient)
+    found = [flat @ _flat(each if problem.vary_y0 else each[1]) for each in directions]
     return float(np.linalg.norm(found - exact) / np.linalg.norm(exact))
 
 
@@ -57,7 +57,7 @@ def slopes(problem: Problem) -> tuple[list[Any], np.ndarray]:
     They are central differences of order 4, and one is checked with twice the step.
     """
     rng, inputs = np.random.default_rng(2), (problem.y0, problem.args)
-    sizes = _size(problem, problem.y0), problem.args
+    sizes = problem.vary_y0 * _size(problem, problem.y0), problem.args
     directions = [
         jax.tree.map(lambda x: x * rng.normal(size=x.shape), sizes) for _ in range(DIRECTIONS)
     ]
@@ -84,21 +84,30 @@ def _jacobian(problem: Problem) -> Callable[..., Any]:
 
 
 def _lsoda(problem: Problem, y0: np.ndarray, args: Any, rtol: float) -> np.ndarray:
+    if grid := problem.grid:
+        order, options = grid.narrow, {"ml": grid.bandwidth, "mu": grid.bandwidth}
+    else:
+        order, options = np.arange(y0.size), {"Dfun": _jacobian(problem)}
+    restore = np.argsort(order)
     ys, info = odeint(
-        problem.numpy,
-        y0,
+        lambda t, y, args: problem.numpy(t, y[restore], args)[order],
+        y0[order],
         (0.0, problem.end),
         (args,),
-        Dfun=_jacobian(problem),
         rtol=rtol,
         atol=problem.scale * rtol,
         mxstep=10**5,
         tfirst=True,
         full_output=True,
+        **options,
     )
     if info["message"] != "Integration successful.":
         raise RuntimeError(f"{problem.name}: the reference failed: {info['message']}")
-    return ys[-1]
+    return ys[-1, restore]
+
+
+def _flat(tree: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
 def _require(problem: Problem, gap: float, limit: float) -> None:

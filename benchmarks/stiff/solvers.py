@@ -1,4 +1,4 @@
-"""The solvers, and the settings that each may try."""
+"""The solvers in JAX, and the settings that each may try."""
 
 import dataclasses
 import functools
@@ -10,7 +10,6 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import optimistix
-from scipy.integrate import odeint
 
 import jaxcells as jc
 from benchmarks.stiff.problems import Form, Problem
@@ -32,13 +31,16 @@ class Solver:
     """A method, as `solve(problem, reverse, y0, args, rtol, **setting)`.
 
     `reverse` says whether a gradient will be taken. The values in `grid` are traced, so that one
-    compilation serves every setting.
+    compilation serves every setting. A solver on the `host` is instead
+    `solve(problem, weights, rtol, **setting)`, which prepares a call. `weights` are the loss's, or
+    None for one solve.
     """
 
     library: str
     name: str
     solve: Callable[..., Result]
     grid: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    host: bool = False
 
     def settings(self) -> list[dict[str, Any]]:
         """Every combination of the values in the grid."""
@@ -57,6 +59,7 @@ def _jaxcells(problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any) ->
         rtol=rtol,
         atol=problem.scale * rtol,
         max_steps=problem.max_steps,
+        jac_sparsity=problem.grid.sparsity if problem.grid else None,
     )
     final = jnp.concatenate([ys[-1] for ys in jax.tree.leaves(solution.ys)])
     return Result(final, solution.ok, solution.stats.accepted + solution.stats.rejected)
@@ -127,24 +130,6 @@ def _tinydiffeq(
     return Result(solution.xs, solution.ok, solution.num_steps)
 
 
-@functools.cache
-def _compiled_field(problem: Problem) -> tuple[Callable[..., Any], ...]:
-    def f(t: Any, y: Any) -> Any:
-        return problem.f(t, y, problem.args)
-
-    return jax.jit(f), jax.jit(jax.jacfwd(f, 1))
-
-
-def _lsoda(problem: Problem, rtol: float) -> Result:
-    # `odeint` keeps the loop over steps out of Python, which `solve_ivp` does not.
-    f, jac = _compiled_field(problem)
-    options = {"rtol": rtol, "atol": problem.scale * rtol, "mxstep": problem.max_steps}
-    ys, info = odeint(
-        f, problem.y0, (0.0, problem.end), Dfun=jac, tfirst=True, full_output=True, **options
-    )
-    return Result(ys[-1], info["message"] == "Integration successful.", info["nst"][-1])
-
-
 _PI = ((0.0, 1.0), (0.3, 0.6), (0.4, 0.3))
 
 
@@ -156,8 +141,6 @@ def _kvaerno(method: Any, root_finder: Any, slack: Sequence[float], pi: Sequence
 
 RODAS5P = Solver(OURS, "Rodas5P", _jaxcells)
 KVAERNO5 = Solver("diffrax", "Kvaerno5", _diffrax_default)
-# It runs on the host, as `solve(problem, rtol)`.
-LSODA = Solver("scipy", "LSODA", _lsoda)
 
 # The likely winners of a library come first, so that the sweeps of the rest can stop early.
 STIFF = (

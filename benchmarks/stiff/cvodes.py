@@ -1,0 +1,83 @@
+"""CVODES through CasADi: a solve, or a gradient by forward or adjoint sensitivities."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import casadi
+import numpy as np
+
+from benchmarks.stiff import symbolic
+from benchmarks.stiff.problems import Problem
+from benchmarks.stiff.solvers import Result
+
+LINEAR = {
+    "qr": {"linear_solver": "qr"},
+    "csparse": {"linear_solver": "csparse"},
+    "gmres": {"newton_scheme": "gmres", "use_preconditioner": False},
+}
+
+
+def prepare(
+    problem: Problem,
+    weights: np.ndarray | None,
+    rtol: float,
+    linear: str,
+    ordering: str = "given",
+    mode: str | None = None,
+) -> Callable[[], Result]:
+    """A call that gives the final state or, with a `mode`, the gradient of `weights` times it."""
+    dae, order, y0, constants = symbolic.system(problem, ordering)
+    options = LINEAR[linear] | {
+        "reltol": rtol,
+        "abstol": problem.scale * rtol,
+        "max_num_steps": 4 * problem.max_steps,  # Its steps are cheaper than ours, and more.
+        "steps_per_checkpoint": 4 * problem.max_steps,  # So the adjoint takes no step twice.
+        "disable_internal_warnings": True,
+        "show_eval_warnings": False,
+    }
+    inputs = {"x0": casadi.MX(casadi.DM(y0)), "p": casadi.MX(casadi.DM(constants))}
+    restore = np.argsort(order).tolist()
+    with symbolic.jit() as jit:
+        integrator = casadi.integrator("cvodes", "cvodes", dae, 0.0, problem.end, options | jit)
+        if mode is None:
+            output = integrator(**inputs)["xf"][restore]
+        else:
+            derive = {"forward": _forward, "adjoint": _adjoint}[mode]
+            of_y0, of_constants = derive(integrator, inputs, weights[order], problem.vary_y0)
+            output = casadi.vertcat(of_y0[restore] if problem.vary_y0 else [], of_constants)
+    function = casadi.Function("job", [], [output])
+    steps = _steps(integrator, y0, constants)
+
+    def run() -> Result:
+        try:
+            return Result(function.call([])[0].full().ravel(), True, steps)
+        except RuntimeError:
+            return Result(None, False, steps)
+
+    return run
+
+
+def _forward(integrator: Any, inputs: Any, weights: np.ndarray, vary_y0: bool) -> tuple[Any, Any]:
+    size, count = weights.size, inputs["p"].numel()
+    varied = size if vary_y0 else 0
+    seeds = {"fwd_x0": np.eye(size, varied + count) * vary_y0}
+    seeds["fwd_p"] = np.eye(count, varied + count, varied)
+    slopes = integrator.forward(varied + count)(**inputs, **seeds)["fwd_xf"].T @ weights
+    return tuple(casadi.vertsplit(slopes, [0, varied, varied + count]))
+
+
+def _adjoint(integrator: Any, inputs: Any, weights: np.ndarray, vary_y0: bool) -> tuple[Any, Any]:
+    reverse = integrator.reverse(1)
+    # The integrator has an input `adj_xf` of its own, so the seed is found by its place.
+    seed = reverse.name_in(integrator.n_in() + integrator.n_out() + integrator.index_out("xf"))
+    result = reverse(**inputs, **{seed: weights})
+    return tuple(result[reverse.name_out(integrator.index_in(name))] for name in ("x0", "p"))
+
+
+def _steps(integrator: Any, y0: np.ndarray, constants: np.ndarray) -> int:
+    """The steps of a plain solve. CasADi does not report those of a derivative."""
+    with contextlib.suppress(RuntimeError):
+        integrator(x0=y0, p=constants)
+        return integrator.stats()["nsteps"]
+    return 0
