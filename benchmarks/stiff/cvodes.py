@@ -1,6 +1,7 @@
 """CVODES through CasADi: a solve, or a gradient by forward or adjoint sensitivities."""
 
 import contextlib
+import io
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,16 @@ LINEAR = {
     "csparse": {"linear_solver": "csparse"},
     "gmres": {"newton_scheme": "gmres", "use_preconditioner": False},
 }
+_QUADRATURE, _POLYNOMIAL = {"quad_err_con": True}, {"interpolation_type": "polynomial"}
+MODES = {
+    None: {},
+    "forward": {"second_order_correction": False},
+    "adjoint": _QUADRATURE | _POLYNOMIAL,
+    # CasADi allows only 500 backward steps between checkpoints.
+    "adjoint, checkpoints": _QUADRATURE | {"steps_per_checkpoint": 50},
+    "scaled adjoint": _QUADRATURE | _POLYNOMIAL,
+    "scaled adjoint, unchecked quadrature": _POLYNOMIAL,
+}
 
 
 def prepare(
@@ -28,30 +39,35 @@ def prepare(
 ) -> Callable[[], Result]:
     """A call that gives the final state or, with a `mode`, the gradient of `weights` times it."""
     dae, order, y0, constants = symbolic.system(problem, ordering)
-    options = LINEAR[linear] | {
+    options = {
+        **LINEAR[linear],
         "reltol": rtol,
         "abstol": problem.scale * rtol,
         "max_num_steps": 4 * problem.max_steps,  # Its steps are cheaper than ours, and more.
         "steps_per_checkpoint": 4 * problem.max_steps,  # So the adjoint takes no step twice.
         "disable_internal_warnings": True,
         "show_eval_warnings": False,
+        **MODES[mode],
     }
     inputs = {"x0": casadi.MX(casadi.DM(y0)), "p": casadi.MX(casadi.DM(constants))}
     restore = np.argsort(order).tolist()
-    with symbolic.jit() as jit:
+    with symbolic.jit(dae) as jit:
         integrator = casadi.integrator("cvodes", "cvodes", dae, 0.0, problem.end, options | jit)
         if mode is None:
             output = integrator(**inputs)["xf"][restore]
         else:
-            derive = {"forward": _forward, "adjoint": _adjoint}[mode]
-            of_y0, of_constants = derive(integrator, inputs, weights[order], problem.vary_y0)
-            output = casadi.vertcat(of_y0[restore] if problem.vary_y0 else [], of_constants)
+            derive = _forward if mode == "forward" else _adjoint
+            # The adjoint shares the state's `abstol`, which may be far too tight for it.
+            factor = problem.scale / weights.max() if mode.startswith("scaled") else 1.0
+            of_y0, of_p = derive(integrator, inputs, factor * weights[order], problem.vary_y0)
+            output = casadi.vertcat(of_y0[restore] if problem.vary_y0 else [], of_p) / factor
     function = casadi.Function("job", [], [output])
     steps = _steps(integrator, y0, constants)
 
     def run() -> Result:
         try:
-            return Result(function.call([])[0].full().ravel(), True, steps)
+            with _quiet():
+                return Result(function.call([])[0].full().ravel(), True, steps)
         except RuntimeError:
             return Result(None, False, steps)
 
@@ -77,7 +93,12 @@ def _adjoint(integrator: Any, inputs: Any, weights: np.ndarray, vary_y0: bool) -
 
 def _steps(integrator: Any, y0: np.ndarray, constants: np.ndarray) -> int:
     """The steps of a plain solve. CasADi does not report those of a derivative."""
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError), _quiet():
         integrator(x0=y0, p=constants)
         return integrator.stats()["nsteps"]
     return 0
+
+
+def _quiet() -> contextlib.AbstractContextManager[Any]:
+    """CasADi prints every input of a call that fails, as some do at a loose tolerance."""
+    return contextlib.redirect_stderr(io.StringIO())

@@ -13,7 +13,6 @@ from benchmarks.stiff.problems import Problem
 from benchmarks.stiff.solvers import Result, Solver
 
 CASADI, KRYLOV, SCIPY = "casadi", "casadi matrix-free", "scipy"
-MODES = ("forward", "adjoint")
 
 
 def _cvodes(*job: Any, **setting: Any) -> Callable[[], Result]:
@@ -81,6 +80,14 @@ def _bdf(problem: Problem, weights: None, rtol: float) -> Callable[[], Result]:
         return Result(solution.y[restore, -1], solution.success, solution.t.size - 1)
 
     return run
+
+
+def gradient_modes(problem: Problem) -> list[str]:
+    """The ways for CVODES to take the gradient, with the likely winner first."""
+    if problem.vary_y0:
+        scaled = ["scaled adjoint", "scaled adjoint, unchecked quadrature"]
+        return [*scaled, "adjoint", "adjoint, checkpoints", "forward"]
+    return ["forward", "scaled adjoint"]
 
 
 def _cvodes_with(library: str, **grid: Any) -> Solver:

@@ -55,19 +55,14 @@ class Study:
         yield from self._each(rows, race)
 
     def gradient(self) -> Iterator[Figure]:
-        """A gradient: Diffrax with its best settings for one solve, CVODES in every way."""
+        """A gradient, with the settings that were best for one solve."""
         grid = self.problem.grid
         if grid and grid.ndim > 1:
             return
-        solvers = self.solvers or _usual(self.problem)
-        choices = [(solvers[0], {}), *([] if grid else self._diffrax_for_gradient())]
-        choices += [
-            (solver, setting | {"mode": mode})
-            for solver in solvers
-            if solver.library == CASADI
-            for mode in native.MODES[:: 1 if grid else -1]
-            for setting in solver.settings()
-        ]
+        choices = [(self.curves[0].solver, {}), *self._diffrax_for_gradient()]
+        for best in compare.shortlist([c for c in self.curves if c.solver.library == CASADI], 1):
+            modes = native.gradient_modes(self.problem)
+            choices += [(best.solver, best.setting | {"mode": mode}) for mode in modes]
         curves = self._sweeps(programs.gradient, reference.gradient_error, choices)
         rows = {
             "diffrax": Row.GRADIENT if self.problem.stiff else Row.MLP_GRADIENT,

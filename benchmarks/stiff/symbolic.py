@@ -15,10 +15,10 @@ from benchmarks.stiff.problems import Problem
 
 SCALAR = 200  # The most states written out one by one. At 1,000 that compiles ten times slower.
 
-# Called as `FOLDER SOURCE -o OBJECT`. CasADi writes the same C anew for every tolerance.
+# Called as `LEVEL SOURCE -o OBJECT`. CasADi writes the same C anew for every tolerance.
 _CACHING_COMPILER = """
-kept="$1/$(cksum < "$2" | tr ' ' -).o"
-[ -f "$kept" ] || ${CC:-cc} -O3 -march=native -fPIC -c "$2" -o "$kept" || exit
+kept="$(cksum < "$2" | tr ' ' -).o"
+[ -f "$kept" ] || ${CC:-cc} "$1" -march=native -fPIC -c "$2" -o "$kept" || exit
 cp "$kept" "$4"
 """
 
@@ -57,11 +57,12 @@ def callbacks(problem: Problem) -> tuple[Callable[..., Any], Callable[..., Any],
 
 
 @contextlib.contextmanager
-def jit() -> Iterator[dict[str, Any]]:
+def jit(dae: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The options that compile whatever is built in this context, in a temporary folder."""
-    folder = _folder().name
-    compiler = {"compiler": f"sh compile.sh '{folder}'", "compiler_setup": "", "cleanup": False}
-    with contextlib.chdir(folder):
+    # Loops gain from vectorising. Straight-line code only takes far longer to compile.
+    level = "-O1" if isinstance(dae["x"], casadi.SX) else "-O3"
+    compiler = {"compiler": f"sh compile.sh {level}", "compiler_setup": "", "cleanup": False}
+    with contextlib.chdir(_folder().name):
         yield {
             "jit": True,
             "compiler": "shell",
@@ -89,7 +90,7 @@ def _order(problem: Problem, ordering: str) -> np.ndarray:
 
 
 def _callback(dae: dict[str, Any], output: Any, constants: np.ndarray) -> Callable[..., Any]:
-    with jit() as options:
+    with jit(dae) as options:
         function = casadi.Function("f", [dae["t"], dae["x"], dae["p"]], [output], options)
     # A buffer spares the conversions of an ordinary call, which cost more than the equations.
     buffer, evaluate = function.buffer()
