@@ -22,11 +22,13 @@ MODES = {
     None: {},
     "forward": {"second_order_correction": False},
     "adjoint": _QUADRATURE | _POLYNOMIAL,
-    # CasADi allows only 500 backward steps between checkpoints.
     "adjoint, checkpoints": _QUADRATURE | {"steps_per_checkpoint": 50},
     "scaled adjoint": _QUADRATURE | _POLYNOMIAL,
-    "scaled adjoint, unchecked quadrature": _POLYNOMIAL,
+    "adjoint, unchecked quadrature": _POLYNOMIAL,
 }
+# CasADi allows only 500 backward steps from one output or checkpoint to the next. The adjoint
+# starts with a transient that can need more, so it has outputs at these fractions of the span.
+_BACKWARD_OUTPUTS = 1 - np.array([1e-1, 1e-3, 1e-6, 1e-9, 1e-12, 0.0])
 
 
 def prepare(
@@ -51,8 +53,9 @@ def prepare(
     }
     inputs = {"x0": casadi.MX(casadi.DM(y0)), "p": casadi.MX(casadi.DM(constants))}
     restore = np.argsort(order).tolist()
+    times = problem.end * (np.ones(1) if mode in (None, "forward") else _BACKWARD_OUTPUTS)
     with symbolic.jit(dae) as jit:
-        integrator = casadi.integrator("cvodes", "cvodes", dae, 0.0, problem.end, options | jit)
+        integrator = casadi.integrator("cvodes", "cvodes", dae, 0.0, times.tolist(), options | jit)
         if mode is None:
             output = integrator(**inputs)["xf"][restore]
         else:
@@ -87,7 +90,7 @@ def _adjoint(integrator: Any, inputs: Any, weights: np.ndarray, vary_y0: bool) -
     reverse = integrator.reverse(1)
     # The integrator has an input `adj_xf` of its own, so the seed is found by its place.
     seed = reverse.name_in(integrator.n_in() + integrator.n_out() + integrator.index_out("xf"))
-    result = reverse(**inputs, **{seed: weights})
+    result = reverse(**inputs, **{seed: np.outer(weights, _BACKWARD_OUTPUTS == 1)})
     return tuple(result[reverse.name_out(integrator.index_in(name))] for name in ("x0", "p"))
 
 

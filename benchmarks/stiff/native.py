@@ -85,9 +85,9 @@ def _bdf(problem: Problem, weights: None, rtol: float) -> Callable[[], Result]:
 def gradient_modes(problem: Problem) -> list[str]:
     """The ways for CVODES to take the gradient, with the likely winner first."""
     if problem.vary_y0:
-        scaled = ["scaled adjoint", "scaled adjoint, unchecked quadrature"]
-        return [*scaled, "adjoint", "adjoint, checkpoints", "forward"]
-    return ["forward", "scaled adjoint"]
+        variants = ["adjoint, unchecked quadrature", "adjoint, checkpoints", "scaled adjoint"]
+        return ["adjoint", *variants, "forward"]
+    return ["forward", "adjoint"]
 
 
 def _cvodes_with(library: str, **grid: Any) -> Solver:
