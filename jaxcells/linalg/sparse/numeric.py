@@ -38,10 +38,11 @@ def factorise(plan: Plan, values: Array, shift: Array | None = None) -> list[Fac
         storage = scatter_add(storage, plan.pivots, shift)
     factors = []
     for level in plan.levels:
-        fronts = _read(storage, level.offset, level.shape(level.side, level.side))
+        fronts, storage = _split_off(storage, level.shape(level.side, level.side))
         *parts, schur = _eliminated(level, fronts, shift is not None)
         factors.append(Factors(*parts))
-        storage = scatter_add(storage, level.updates, schur)
+        if storage.size:
+            storage = scatter_add(storage, level.updates, schur)
     return factors
 
 
@@ -59,22 +60,29 @@ def substitute(plan: Plan, factors: list[Factors], b: Array, transposed: bool) -
         pairs = zip(jnp.unstack(matrices, axis=1 - transposed), jnp.unstack(vectors), strict=True)
         return sum((column * entry[None] for column, entry in pairs), jnp.zeros((), b.dtype))
 
-    source = np.zeros(plan.length, np.int32)  # What the padding holds never reaches the rest.
-    source[into] = np.arange(len(b))
-    x, pieces = take(b, source), []
+    # Scatters throughout: XLA would fuse all that feeds a gather into it, and not vectorise that.
+    rest, pieces = scatter_add(jnp.zeros_like(b, shape=plan.length), into, b), []
     for level, (_, lower, _) in zip(plan.levels, factors, strict=True):
-        pieces.append(_read(x, level.start, level.shape(level.own)))
-        x = scatter_add(x, level.border, times(level, lower, pieces[-1]))
+        piece, rest = _split_off(rest, level.shape(level.own))
+        pieces.append(piece)
+        if level.border.size:
+            rest = scatter_add(rest, level.border, times(level, lower, piece))
+
+    places = np.full(plan.length + 1, len(b), np.int32)  # in the result
+    places[out_of] = np.arange(len(b))
+    x = jnp.zeros_like(b)
     for level, (inverse, _, upper) in zip(plan.levels[::-1], factors[::-1], strict=True):
         own = times(level, inverse, pieces.pop())
+        here, later = np.split(places[level.start :], [own.size])
         if level.border.size:
-            own += times(level, upper, take(x, np.minimum(level.border, plan.length - 1)))
-        x = lax.dynamic_update_slice(x, own.ravel(), (level.start,))
-    return take(x, out_of)
+            own += times(level, upper, take(x, np.minimum(later[level.border], len(b) - 1)))
+        x = scatter_add(x, here, own.ravel())
+    return x
 
 
-def _read(vector: Array, start: int, shape: tuple[int, ...]) -> Array:
-    return vector[start : start + math.prod(shape)].reshape(shape)
+def _split_off(vector: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    first, rest = jnp.split(vector, [math.prod(shape)])
+    return first.reshape(shape), rest
 
 
 def _eliminated(level: Level, fronts: Array, pivoting: bool) -> tuple[Array, ...]:
@@ -107,7 +115,7 @@ def _sweep(matrices: Array, count: int, rows: int = 1) -> Array:
         product = jnp.where(in_row, 1, column) * jnp.where(in_column, scale, -row * scale)
         return jnp.where(in_row | in_column, 0, table) + product
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(count), exchange, matrices)
+    return lax.fori_loop(0, count, exchange, matrices)
 
 
 def _inverse(matrices: Array) -> Array:

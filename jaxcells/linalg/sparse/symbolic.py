@@ -30,8 +30,8 @@ class Level(NamedTuple):
     side: int  # these and its border
     start: int  # where the own unknowns lie in the ordered vector
     offset: int  # where the fronts lie in the storage
-    border: Any = None  # positions in the ordered vector
-    updates: Any = None  # where the Schur complements go in the storage
+    border: Any = None  # positions in what follows these in that vector
+    updates: Any = None  # where the Schur complements go in what follows the fronts
 
     @property
     def interleaved(self) -> bool:
@@ -199,10 +199,11 @@ def _laid_out(
 
     placed = (
         level._replace(
-            border=level.arranged(position[border]),
-            updates=level.arranged(stored(border[..., None], border[:, None])),
+            border=level.arranged(position[border] - level.start - own.size),
+            updates=level.arranged(stored(border[..., None], border[:, None]))
+ - (level.offset + level.fronts * level.side**2),
         )
-        for level, (_, border) in zip(levels, members, strict=True)
+        for level, (own, border) in zip(levels, members, strict=True)
     )
     return Plan(
         tuple(placed),
