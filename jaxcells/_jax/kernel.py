@@ -27,7 +27,8 @@ _PLAIN = frozenset(
     mul ne neg not or pad platform_index pow real reduce_and reduce_max reduce_min reduce_or
     reduce_sum rem remat2 reshape rev round rsqrt scan select_n shift_right_logical sign sin slice
     split sqrt square squeeze stack stop_gradient sub tan tanh transpose unstack
-    while bitcast_convert_type shift_left empty2 jaxcells_times""".split()  # noqa: SIM905
+    while bitcast_convert_type shift_left empty2 jaxcells_times
+    jaxcells_sparse""".split()  # noqa: SIM905
 )
 # XLA calls a library for a sum of this many terms, and for a product of matrices with such a side.
 _LIBRARY_TERMS = 4096
