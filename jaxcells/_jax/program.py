@@ -17,6 +17,7 @@ from jaxcells._jax.graph import Graph
 from jaxcells._jax.jaxprs import Interpreter, Rule, opened, primitives
 from jaxcells._jax.knots import Knots, knots_of
 from jaxcells._jax.meshes import on_this_mesh
+from jaxcells._jax.simplify import simplified
 from jaxcells._jax.switches import Reading, Switches
 from jaxcells._jax.traits import Traits
 from jaxcells._jax.values import PyTree, explicit_mesh
@@ -84,6 +85,11 @@ class Program:
         values = [*(constants[index] for index in self.uses), t, y]
         return self._read(self._needed(rules), moving, values, forced)
 
+    @functools.cached_property
+    def _simplified(self) -> Any:
+        """What is evaluated. The analyses read the function as it was written."""
+        return simplified(self._jaxpr)
+
     def _needed(self, rules: Rules) -> Any:
         return frozenset((name, rule) for name, rule in rules.items() if name in self.primitives)
 
@@ -93,7 +99,7 @@ class Program:
     # A solve evaluates the function in many places. This way JAX traces and differentiates it once.
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def _evaluate(self, rules: Any, *values: Array) -> list[Array]:
-        return self._interpreter(rules).evaluate(self._jaxpr, *values)
+        return self._interpreter(rules).evaluate(self._simplified, *values)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
     def _read(self, rules: Any, moving: Any, values: list[Array], forced: Any) -> Reading:
