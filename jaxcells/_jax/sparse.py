@@ -17,11 +17,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec as P
 
+from jaxcells._jax import kernel
+
 Row: TypeAlias = tuple[tuple[float, int], ...]
 
-_PADDING = 64  # So many idle terms cost about as much as a further block.
-# Rows of uneven length run faster as scalar code, which is slow to compile past so many terms.
-_MOST_WRITTEN_OUT = 256
+# Written out as scalar code, a term runs faster than if it is gathered, but compiles slower.
+_WRITTEN_COST = 4  # in gathered terms
+_MOST_WRITTEN = 256
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -51,59 +53,42 @@ class Sparse:
 
 
 def _multiply(*parts: Array, matrix: Sparse) -> Array:
-    """Along the first axis."""
-    x, blocks = lax.concatenate(parts, 0), _blocks(matrix.rows)
-    if len(blocks) == 1:
-        return _padded(x, matrix.rows)
-    if x.ndim == 1 and sum(map(len, matrix.rows)) <= _MOST_WRITTEN_OUT:
-        return _written_out(x, matrix.rows)
-    results = [_padded(x, [matrix.rows[i] for i in block]) for block in blocks]
-    return _take(lax.concatenate(results, 0), np.argsort(np.concatenate(blocks)))
+    """Along the first axis. Short rows are padded to one length, and long ones written out."""
+    x, rows = lax.concatenate(parts, 0), matrix.rows
+    lengths = np.array(list(map(len, rows)))
+
+    def cost(width: int) -> int:
+        return width * len(rows) + _WRITTEN_COST * int(lengths[lengths > width].sum())
+
+    width = min({1, *map(len, rows)} - {0}, key=cost)
+    long = np.flatnonzero(lengths > width).tolist()
+    # Newer JAX would no longer find the loop around this small enough for one kernel.
+    if long and x.ndim == 1 and lengths.sum() <= _MOST_WRITTEN and kernel.can_mark():
+        return lax.concatenate([_written_out(x, row) for row in rows], 0)
+    if (lengths != width).any():
+        x = lax.concatenate([*parts, jnp.zeros_like(x[:1])], 0)
+    padding = ((1, len(x) - 1),) * width
+    result = _gathered(x, [padding if len(r) > width else (r + padding)[:width] for r in rows])
+    for i in long:
+        result = lax.dynamic_update_slice_in_dim(result, _written_out(x, rows[i]), i, 0)
+    return result
 
 
-def _written_out(x: Array, rows: Sequence[Row]) -> Array:
-    entries, zero = lax.split(x, [1] * len(x)), jnp.zeros_like(x, shape=1)
-
-    def total(row: Row) -> Array:
-        terms = [
-            entries[i] if c == 1 else -entries[i] if c == -1 else c * entries[i] for c, i in row
-        ]
-        return functools.reduce(lax.add, terms or [zero])
-
-    return lax.concatenate(list(map(total, rows)), 0)
+def _written_out(x: Array, row: Row) -> Array:
+    entries = ((c, lax.slice_in_dim(x, i, i + 1)) for c, i in row)
+    terms = [entry if c == 1 else -entry if c == -1 else c * entry for c, entry in entries]
+    return functools.reduce(lax.add, terms or [jnp.zeros_like(x[:1])])
 
 
-def _blocks(rows: Sequence[Row]) -> list[list[int]]:
-    """The numbers of the rows, in sets that need little padding to have one length."""
-    blocks, padding = list[list[int]](), 0
-    for i in sorted(range(len(rows)), key=lambda i: -len(rows[i])):
-        if blocks and (padding := padding + len(rows[blocks[-1][0]]) - len(rows[i])) <= _PADDING:
-            blocks[-1].append(i)
-        else:
-            blocks, padding = [*blocks, [i]], 0
-    return list(map(sorted, blocks))
-
-
-def _take(x: Array, indices: np.ndarray) -> Array:
+def _gathered(x: Array, rows: Sequence[Row]) -> Array:
+    """The product with rows of one length."""
+    weights, columns = np.array(rows).T.reshape(2, -1)
     numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), (0,))
-    column = indices.astype(np.int32).reshape(-1, 1)
-    return lax.gather(x, column, numbers, (1, *x.shape[1:]), mode="promise_in_bounds")
-
-
-def _padded(x: Array, rows: Sequence[Row]) -> Array:
-    shape = max(1, *map(len, rows)), len(rows)
-    columns, weights = np.zeros(shape, np.int32), np.zeros(shape, x.dtype)
-    used = np.zeros(shape, bool)
-    for i, row in enumerate(rows):
-        for j, (coefficient, column) in enumerate(row):
-            columns[j, i], weights[j, i], used[j, i] = column, coefficient, True
-    terms = _take(x, columns)
-    if (weights != used).any():
-        terms = terms * lax.broadcast_in_dim(weights.ravel(), terms.shape, (0,))
-    if not used.all():
-        mask = lax.broadcast_in_dim(used.ravel(), terms.shape, (0,))
-        terms = lax.select(mask, terms, jnp.zeros_like(terms))
-    return functools.reduce(lax.add, lax.split(terms, [len(rows)] * shape[0]))
+    indices = columns.astype(np.int32)[:, None]
+    terms = lax.gather(x, indices, numbers, (1, *x.shape[1:]), mode="promise_in_bounds")
+    if (weights != 1).any():
+        terms *= lax.broadcast_in_dim(weights.astype(x.dtype), terms.shape, (0,))
+    return functools.reduce(lax.add, lax.split(terms, [len(rows)] * len(rows[0])))
 
 
 def _type(x: Any, *others: Any, matrix: Sparse) -> Any:

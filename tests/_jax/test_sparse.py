@@ -31,7 +31,7 @@ def test_it_is_the_dense_product(lengths):
     def product(x):
         return matrix.times(x[:3], x[3:])
 
-    # No row reads the first column, which is what padding points to.
+    # No row reads the first column.
     np.testing.assert_array_equal(product(np.r_[np.inf, x[1:]].astype(x.dtype)), dense @ x)
     np.testing.assert_array_equal(jax.jit(jax.jacfwd(product))(x), dense)
     np.testing.assert_array_equal(jax.jit(jax.jacrev(product))(x), dense)
