@@ -103,13 +103,14 @@ def _without_its_rule(interpreter: Interpreter, eqn: Any, *args: Array) -> Any:
     return interpreter.call(body, *(lax.stop_gradient(args) if primitives(body) & OPAQUE else args))
 
 
-def _times_bound(slope: Array, tangent: Array) -> Array:
+def times(slope: Array, tangent: Array) -> Array:
+    """The product of arrays of one shape, which is 0 wherever either is, whatever the other."""
     return _times.bind(slope, tangent)
 
 
 # An infinite slope times a tangent of 0 is 0. A derivative that is truly infinite stays so.
 EXACT: dict[str, Rule] = {
-    **dict.fromkeys(SINGULAR, functools.partial(_singular, _times_bound)),
+    **dict.fromkeys(SINGULAR, functools.partial(_singular, times)),
     **dict.fromkeys(("max", "min"), _by_selection),
 }
 # An infinite slope counts as 0. For a Jacobian that only serves to stabilise a step.

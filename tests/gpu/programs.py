@@ -110,7 +110,7 @@ def of_solve(method, size=SMALL, *, batch=None, mass=False, fastest=10.0, **opti
     return Program(function, inputs)
 
 
-def of_sparse_solve(size=70, dae=False):
+def of_sparse_solve(size=70, dae=False, **tolerances):
     """Reaction and diffusion on a ring. As a DAE, every fourth state is at rest at all times."""
     ring = sum(np.roll(np.eye(size), shift, 0) for shift in (-1, 0, 1))
     moves = np.arange(size) % 4 > 0 if dae else np.ones(size, bool)
@@ -119,7 +119,7 @@ def of_sparse_solve(size=70, dae=False):
         return 5 * (jnp.roll(y, 1) + jnp.roll(y, -1) - 2 * y) - y * (1 + rate * y**2) + jnp.sin(t)
 
     def function(rate):
-        options = {"jac_sparsity": ring, "mass_matrix": moves if dae else None}
+        options = {"jac_sparsity": ring, "mass_matrix": moves if dae else None, **tolerances}
         return jc.solve(f, jnp.zeros_like(rate), (0.0, 0.4, 1.0), rate, **options).ys
 
     return Program(function, _uniform(np.random.default_rng(0), size))

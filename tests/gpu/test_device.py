@@ -9,7 +9,17 @@ import jaxcells as jc
 from jaxcells.continuous.solving import SolvingCell
 from jaxcells.testing.compare import require_close
 from tests.conformance.suite import CASES
-from tests.gpu.programs import BATCH, LARGE, METHODS, SEQUENCES, WIDE, Program, of_layer, of_solve
+from tests.gpu.programs import (
+    BATCH,
+    LARGE,
+    METHODS,
+    SEQUENCES,
+    WIDE,
+    Program,
+    of_layer,
+    of_solve,
+    of_sparse_solve,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +39,8 @@ SOLVES = {
     "fixed steps": of_solve(jc.Rosenbrock23(), fixed_steps=8),
     "stiff batch": of_solve(jc.Rodas4(), batch=4, fastest=1e4, **TIGHT),
     "large, with a mass matrix": of_solve(jc.Rodas4(), LARGE, batch=2, mass=True, **TIGHT),
+    "sparse": of_sparse_solve(**TIGHT),
+    "sparse DAE": of_sparse_solve(dae=True, **TIGHT),
     "wide batch": of_solve(jc.Tsit5(), WIDE, batch=BATCH, **TIGHT),
     "wide, stiff batch": of_solve(jc.Rodas4(), WIDE, batch=BATCH, fastest=1e3, **TIGHT),
 }

@@ -14,6 +14,7 @@ from jaxcells.linalg.sparse.matrix import SparseMatrix
 from jaxcells.linalg.sparse.nullspace import left_null_projector
 from jaxcells.linalg.sparse.pattern import Pattern
 from jaxcells.linalg.sparse.symbolic import plan_for
+from jaxcells.testing.trial import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -57,7 +58,7 @@ def filled(graph, seed=0):
     return matrix + np.diag(1 + abs(matrix).sum(1))
 
 
-@jax.jit
+@quick_jit
 def both_ways(matrix, b, limit=None):
     x, pullback = jax.vjp(factor(matrix, limit=limit), b)
     return x, pullback(b)[0]

@@ -14,8 +14,11 @@ from scipy.integrate import solve_ivp
 
 import jaxcells as jc
 from jaxcells.linalg import factor
+from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.sparse.pattern import Pattern
 from jaxcells.ode import tracing
+from jaxcells.ode.matrices import checked_mass
+from jaxcells.testing.trial import quick_jit
 
 SIZE = 80
 TIGHT = {"rtol": 1e-7, "atol": 1e-9}
@@ -71,7 +74,7 @@ def test_every_stiff_method(method):
     ids=["jacfwd", "grad", "adjoint", "hessian", "vmap"],
 )
 def test_transforms(transform, options):
-    got = jax.jit(transform(lambda k: solved(k, **options).ys[-1, 9] ** 2))(20.0)
+    got = quick_jit(transform(lambda k: solved(k, **options).ys[-1, 9] ** 2))(20.0)
     assert_allclose(got, transform(lambda k: exact(k)[9] ** 2)(20.0), rtol=2e-5)
 
 
@@ -104,10 +107,12 @@ def test_derivative_in_a_diagonal_mass_matrix():
     def end(m):
         return solved(50.0, mass_matrix=m * jnp.ones(SIZE)).ys[-1]
 
-    assert_allclose(jax.jacfwd(end)(2.0), jax.jacfwd(lambda m: exact(50 / m))(2.0), atol=1e-6)
+    assert_allclose(
+        quick_jit(jax.jacfwd(end))(2.0), jax.jacfwd(lambda m: exact(50 / m))(2.0), atol=1e-6
+    )
 
 
-@pytest.mark.parametrize("form", ["vector", "SciPy", "dense", "traced vector"])
+@pytest.mark.parametrize("form", ["SciPy", "traced vector"])
 def test_a_dae_with_zeros_on_the_diagonal(form):
     """u′ = k w, where w = Δu is written with neighbouring equations swapped."""
     swap = np.arange(SIZE) ^ 1
@@ -118,13 +123,19 @@ def test_a_dae_with_zeros_on_the_diagonal(form):
     eye, diagonal = sp.eye(SIZE).tocsr(), np.repeat([1.0, 0], SIZE)
     pattern = sp.block_array([[None, eye], [BAND[swap], eye[swap]]])
 
-    @jax.jit
+    @quick_jit
     def end(traced):
-        forms = {"vector": diagonal, "SciPy": sp.diags(diagonal), "dense": np.diag(diagonal)}
-        options = {"mass_matrix": forms.get(form, traced), "jac_sparsity": pattern, **TIGHT}
+        mass = sp.diags(diagonal) if form == "SciPy" else traced
+        options = {"mass_matrix": mass, "jac_sparsity": pattern, **TIGHT}
         return jc.solve(f, (U0, BAND @ U0), [0, 1], 50.0, **options).ys[0][-1]
 
     assert_allclose(end(diagonal), exact(50.0), atol=1e-6)
+
+
+@pytest.mark.parametrize("given", [np.array([1, 0, 2]), np.diag([1, 0, 2]), sp.diags([1.0, 0, 2])])
+def test_every_concrete_form_of_a_mass_matrix_stays_sparse(given):
+    mass = checked_mass(given, Layout.of(np.ones(3)), "auto")
+    assert_allclose([part.dense() for part in mass], [np.diag([1, 0, 2]), np.diag([0, 1, 0])])
 
 
 def test_gradient_with_a_constraint_on_all_states():

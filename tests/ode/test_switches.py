@@ -167,3 +167,14 @@ def test_a_smooth_function_does_not():
         return jax.nn.softplus(y) * jax.nn.softmax(y) * jnp.abs(k) * jnp.where(t < 1, 1, 2)
 
     assert jax.eval_shape(jax.hessian(lambda k: end(f, k, jnp.ones(2))), 0.5).shape == (2,)
+
+
+@pytest.mark.parametrize("rtol", [1e-3, 1e-5])
+def test_an_explicit_step_across_a_jump_is_short(rtol):
+    """y reaches 1 at t = 1 / 2k, and then grows as eᵗ."""
+
+    def end(k):
+        options = {"method": jc.Tsit5(), "rtol": rtol}
+        return jc.solve(lambda t, y, _: jnp.where(y < 1, 2 * k, y), 0.0, [0, 2], **options).ys[-1]
+
+    assert_allclose(jax.grad(end)(1.0), np.exp(1.5) / 2, rtol=20 * rtol)

@@ -160,7 +160,7 @@ def _laid_out(
         members.append((_padded(own), _padded(cut.borders[parts])))
     levels, start, offset = [], 0, 0
     for own, border in members:
-        level = Level(*own.shape, own.shape[1] + border.shape[1], start, offset)
+        level = Level(len(own), own.shape[1], own.shape[1] + border.shape[1], start, offset)
         levels.append(level)
         start, offset = start + own.size, offset + level.fronts * level.side**2
     if offset > MOST_NUMBERS:
@@ -201,7 +201,7 @@ def _laid_out(
         level._replace(
             border=level.arranged(position[border] - level.start - own.size),
             updates=level.arranged(stored(border[..., None], border[:, None]))
- - (level.offset + level.fronts * level.side**2),
+            - (level.offset + level.fronts * level.side**2),
         )
         for level, (own, border) in zip(levels, members, strict=True)
     )

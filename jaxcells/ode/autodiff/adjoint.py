@@ -154,7 +154,7 @@ class _AdjointEquation:
             switched = Switched(self.forward.equation, problem)
             return saltation(
                 switched, switched.place(segment[0], y0 + change), switched.place(end, y1 + change)
-            )
+            )[0]
 
         return self._pulled_back(term, jnp.zeros_like(y0), end, problem, costate)
 

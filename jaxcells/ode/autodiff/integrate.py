@@ -2,7 +2,8 @@
 
 Undifferentiated, it runs the stepper and nothing else. Differentiated, it also carries a probe and
 records a tape of the accepted steps, and the derivative is that of taking those steps again (see
-`replay`). Rejected steps and the choice of step sizes are no part of it.
+`replay`, and `sensitivity` for a shortcut). Rejected steps and the choice of step sizes are no part
+of it.
 """
 
 import dataclasses
@@ -25,6 +26,7 @@ from jaxcells.ode.autodiff.batching import Batch
 from jaxcells.ode.autodiff.perturbed import differentiated, warn_of_omissions
 from jaxcells.ode.autodiff.probe import solve_with_probe
 from jaxcells.ode.autodiff.replay import Replay
+from jaxcells.ode.autodiff.sensitivity import inputs_with_probes
 from jaxcells.ode.autodiff.tape import Blocks, Tape
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Report, Status
@@ -94,7 +96,15 @@ class _Integrate(Operation):
                 Blocks.of(steps, len(problem.y0)), first, stepper.most_firings(problem)
             )
             flags = list(map(self.batch.structure.unflatten, self.perturbed))
-            values, report, tape = solve_with_probe(stepper, problem, flags, tape)
+            count = inputs_with_probes(stepper, problem, flags[0])
+            kept = count if len(flags) == 1 else 0
+            values, report, tape = solve_with_probe(stepper, problem, flags, tape, kept)
+            if count:  # A higher derivative reads none of these, but has the same results.
+                found = tape.sensitivities or jax.tree.map(
+                    lambda v: jnp.full_like(v, jnp.nan, shape=(*v.shape, count)), values
+                )
+                found = jax.tree.map(lambda slope: jnp.where(report.ok, slope, 0), found)
+                tape = dataclasses.replace(tape, sensitivities=found)
         else:  # Fixed steps are sure to be taken, and so are all kept.
             values, report, tape = stepper.solve(
                 problem, tape=Tape.blank(Blocks(steps, steps), first)
@@ -128,7 +138,8 @@ class _Integrate(Operation):
         orders = list(map(self.batch.structure.unflatten, (*self.perturbed, flags)))
         warn_of_omissions(self.stepper, orders)
         replay = Replay(differentiated(self.stepper, orders[-1:]), self.batch, tuple(given))
-        changes = replay.tangent(primals, tape, list(given.values()))
+        read = dataclasses.replace(tape, sensitivities=None) if self.perturbed else tape
+        changes = replay.tangent(primals, read, list(given.values()))
         return (values, report, tape if self.perturbed else None), changes
 
     def vmap(self, args: Arrays, axes: Axes) -> PyTree:

@@ -44,9 +44,16 @@ class Tangents(NamedTuple):
 
 
 def solve_with_probe(
-    stepper: Stepper, problem: Problem, perturbed: Sequence[Problem], tape: Any = None
+    stepper: Stepper,
+    problem: Problem,
+    perturbed: Sequence[Problem],
+    tape: Any = None,
+    kept: int = 0,
 ) -> tuple[Values, Report, Any]:
-    """Solve in steps that suit the derivatives too. Each of `perturbed` flags the inputs of one."""
+    """Solve in steps that suit the derivatives too. Each of `perturbed` flags the inputs of one.
+
+    The tape gets the sensitivities to `kept` entries: none, or all that have a probe.
+    """
     degree, in_time = stepper.method.dense_rows + 1, sum(each.breakpoints for each in perturbed)
     if in_time > degree:
         raise ValueError(
@@ -56,6 +63,7 @@ def solve_with_probe(
         )
     equation = differentiated(stepper, perturbed).equation.for_probe()
     probe = Probe.of(problem, union(perturbed), len(perturbed), equation.has_events)
+    probe = probe and dataclasses.replace(probe, kept=kept)
     return dataclasses.replace(stepper, equation=equation).solve(problem, probe, tape)
 
 
@@ -66,6 +74,7 @@ class Probe:
     directions: Sequence[Leaves]
     separate: bool
     in_time: bool  # whether the ends of steps move, with breakpoints or events
+    kept: int = 0
 
     @classmethod
     def of(cls, problem: Problem, perturbed: Problem, order: int, events: bool) -> "Probe | None":
@@ -99,10 +108,27 @@ class Probe:
         points = self._jet(lambda problem, _: (function(problem), None), problem, none)[0][1:]
         return Tangents(points, [_strength(problem, point.y) for point in points])
 
+    def blank(self, saved: list[Array]) -> list[Array]:
+        """Buffers for the probes of what is saved, if they are kept."""
+        stack = (self.kept,) * self.separate
+        return [jnp.zeros_like(b, shape=(len(b), *stack, b.shape[1])) for b in saved if self.kept]
+
+    def sensitivities(self, tangents: Tangents, saved: list[Array]) -> Values:
+        """The derivatives of the stepper's values in each entry, along a last axis."""
+        parts = (d.reshape(self.kept, -1) for d in self.directions[0].values())
+        lengths = jnp.diagonal(jnp.concatenate(list(parts), 1))
+
+        def of(probes: Array) -> Array:
+            stacked = jnp.swapaxes(probes, -1, -2) if self.separate else probes[..., None]
+            return stacked / jax.lax.broadcast_to_rank(lengths, stacked.ndim).astype(probes.dtype)
+
+        return jax.tree.map(of, Values(tangents.points[0].y, saved))
+
     def alongside(
         self, trial: Callable[..., Any], problem: Problem, point: Point, tangents: Tangents
-    ) -> tuple[tuple[Point, Errors], PyTree, Tangents, Errors]:
-        """Both results of `trial(problem, point)`; the probes after it; and their largest errors.
+    ) -> tuple[PyTree, PyTree, Tangents, Errors, list[Array]]:
+        """Both results of `trial(problem, point)`; the probes after it, and their largest errors;
+        and the first probe of what the step saves.
 
         A probe that is not finite has no error: the derivative itself is infinite.
         """
@@ -112,7 +138,7 @@ class Probe:
         usual = jnp.maximum(_STRONGEST, strength)
         sizes, peaks, excess = [], [], dict[int, Array]()
         # The bits of a probe's place in the jet are its directions.
-        for place, (after, errors) in enumerate(probes, 1):
+        for place, (after, errors, _) in enumerate(probes, 1):
             peaks.append(jnp.maximum(tangents.peaks[place - 1], _strength(problem, after.y)))
             first = place & -place
             inherited = 1 if first == place else excess[first] * excess[place - first]
@@ -121,7 +147,7 @@ class Probe:
             given = errors, tangents.points[place - 1].y, peaks[-1], excess[place]
             sizes.append((jax.vmap(judge) if peaks[-1].ndim else judge)(*given))
         worst = jax.tree.map(_largest_finite, *sizes)
-        return value, rest, Tangents([after for after, _ in probes], peaks), worst
+        return value, rest, Tangents([after for after, *_ in probes], peaks), worst, probes[0][2]
 
     def _jet(self, function: Callable[..., Any], problem: Problem, jet: Jet) -> tuple[Jet, PyTree]:
         """Push a jet through `function(problem, point)`, whose second result has no tangents."""

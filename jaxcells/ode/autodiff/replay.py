@@ -22,6 +22,7 @@ from jaxcells._jax.operation import Arrays, Linear, LinearMap
 from jaxcells._jax.unvmap import unvmap_max
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import PyTree
+from jaxcells.ode.autodiff import sensitivity
 from jaxcells.ode.autodiff.batching import Batch
 from jaxcells.ode.autodiff.tape import Tape
 from jaxcells.ode.indexing import add, put, row, rows_of
@@ -50,6 +51,9 @@ class Replay:
 
         forward = LinearMap(flat(_Run.push, bounded=False), flat(_Run.push, bounded=True))
         backward = LinearMap(flat(_Run.pull), flat(_Run.pull_bounded))
+        if tape.sensitivities is not None:
+            forward = forward._replace(fast=flat(_Run.push_sensitivities))
+            backward = backward._replace(fast=flat(_Run.pull_sensitivities))
         return Linear(forward, backward, len(fixed))(*fixed, *tangents)
 
 
@@ -133,6 +137,14 @@ class _Run:
     def push(self, tangents: list[Array], bounded: bool) -> Values:
         given = dict(zip(self.inputs, tangents, strict=True))
         return jax.jvp(lambda inputs: self.values(inputs, bounded), (self.inputs,), (given,))[1]
+
+    def push_sensitivities(self, tangents: list[Array]) -> Values:
+        given = dict(zip(self.inputs, tangents, strict=True))
+        return sensitivity.push(self.batch, self.leaves, self.tape.sensitivities, given)
+
+    def pull_sensitivities(self, cotangents: list[Array]) -> list[Array]:
+        values, pullback = jax.vjp(self.push_sensitivities, list(self.inputs.values()))
+        return pullback(jax.tree.unflatten(jax.tree.structure(values), cotangents))[0]
 
     def pull_bounded(self, cotangents: list[Array]) -> Leaves:
         values, pullback = jax.vjp(lambda inputs: self.values(inputs, True), self.inputs)

@@ -65,6 +65,7 @@ class Tape:
     sizes: Array
     points: Point
     firings: Any  # by the number of effects so far: a step, and the event that cut it short
+    sensitivities: Any = None  # of the values; see `sensitivity`
 
     @classmethod
     def blank(cls, blocks: Blocks, point: Point, firings: int = 0) -> "Tape":
@@ -86,7 +87,7 @@ class Tape:
         sizes = put(self.sizes, index, jnp.where(lands, _LANDS, _packed(size)))
         points = put(self.points, self.blocks.before(index), point.bare())
         firings = self.firings and put(self.firings, _effects(point), (index, firing))
-        return Tape(self.blocks, self.steps, sizes, points, firings)
+        return dataclasses.replace(self, sizes=sizes, points=points, firings=firings)
 
     def firing(self, index: Array, point: Point) -> Firing | None:
         """What cut step `index` short, which starts from `point`; None if there are no events."""

@@ -10,7 +10,7 @@ from jax import Array
 from jaxcells._jax.unvmap import unvmap_max, where_needed
 from jaxcells.core.memory import check_fits
 from jaxcells.core.placement import vary, varying_axes
-from jaxcells.ode.indexing import count_up_to, row, rows_of
+from jaxcells.ode.indexing import count_up_to, put, row, rows_of
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Reason, Report, growth
 from jaxcells.ode.stepping import control, dense, errors
@@ -32,6 +32,7 @@ class _Carry(NamedTuple):
     # Every attempt writes to these, at a place that later attempts overwrite unless it was
     # accepted. That spares a select over whole buffers, also for finished members of a batch.
     saved: list[Array]
+    probed: list[Array]  # the probe's of these, if it keeps them
     tape: Any
 
 
@@ -64,7 +65,11 @@ class Adaptive(Stepper):
             counts.size,
             point.tally and point.tally.effects,
         )
-        return self.values(point, last.saved), report, last.tape
+        tape = last.tape
+        if probe and probe.kept:
+            found = probe.sensitivities(last.tangents, last.probed)
+            tape = dataclasses.replace(tape, sensitivities=found)
+        return self.values(point, last.saved), report, tape
 
     def _first(self, problem: Problem, probe: Any, tape: Any) -> _Carry:
         differentiated = probe is not None or tape is not None
@@ -73,6 +78,7 @@ class Adaptive(Stepper):
             point = self.first_point(problem, differentiated)
             slope = self.system(problem, point.elapsed).rhs(problem.origin, point.y)
             fsal = self.method.fsal and problem.stops is None and point.tally is None
+            fsal &= not self.equation.has_switches  # The slope would lack their saltation.
             return point._replace(slope=slope if fsal else None), slope
 
         point, slope = start(problem)
@@ -80,7 +86,9 @@ class Adaptive(Stepper):
         reason = jnp.where(bad_slope, Reason.BAD_START.value, self.check_start(problem))
         tangents = probe and probe.start(lambda problem: start(problem)[0], problem)
         controller = Controller.first(problem, self.method, slope)
-        return _Carry(point, tangents, controller, reason, self.blank(problem), tape)
+        saved = self.blank(problem)
+        probed = probe.blank(saved) if probe else []
+        return _Carry(point, tangents, controller, reason, saved, probed, tape)
 
     def _attempt(self, problem: Problem, probe: Any, carry: _Carry) -> _Carry:
         point, controller, index = carry.point, carry.controller, carry.controller.accepted
@@ -90,20 +98,22 @@ class Adaptive(Stepper):
             start, carry.tape.rounded(controller.size) if carry.tape else controller.size, limit
         )
 
-        def trial(problem: Problem, point: Point) -> tuple[tuple[Point, Errors], Any]:
+        def trial(problem: Problem, point: Point) -> tuple[tuple[Point, Errors, list[Array]], Any]:
             taken = self.advance(problem, point, end, row(problem.breakpoints, which))
             step = taken.step
             found = Errors(
                 step.error, taken.before.y + step.increment, *self._dense_error(problem, taken)
             )
             checks = self._jacobian_error(problem, taken), self._slides(problem, taken)
-            return (taken.after, found), (taken._replace(step=step._replace(solve=None)), *checks)
+            entries = self.to_save(problem, index, taken) if carry.probed else []
+            differentiable = taken.after, found, [entry.value for entry in entries]
+            return differentiable, (taken._replace(step=step._replace(solve=None)), *checks)
 
         if probe is None:
-            (_, found), (taken, swallowed, slides) = trial(problem, point)
+            (_, found, changes), (taken, swallowed, slides) = trial(problem, point)
             sizes, tangents = control.sizes(problem, found, point.y), None
         else:
-            (_, found), (taken, swallowed, slides), tangents, probed = probe.alongside(
+            (_, found, _), (taken, swallowed, slides), tangents, probed, changes = probe.alongside(
                 trial, problem, point, carry.tangents
             )
             sizes = control.sizes(problem, found, point.y)
@@ -126,12 +136,14 @@ class Adaptive(Stepper):
         if slides is not None:
             ending = jnp.where(slides, Reason.SLIDING.value, ending)
         reason = jnp.where(accept & (ending != Reason.RUNNING.value), ending, reason)
+        entries = self.to_save(problem, index, taken)
         return _Carry(
             reached,
             tangents,
             controller,
             jnp.where(running, reason, carry.reason).astype(jnp.int32),
-            written(carry.saved, self.to_save(problem, index, taken)),
+            written(carry.saved, entries),
+            [put(b, e.slot, c) for b, e, c in zip(carry.probed, entries, changes, strict=False)],
             carry.tape
             and carry.tape.write(index, point, carry.controller.size, end == limit, taken.firing),
         )

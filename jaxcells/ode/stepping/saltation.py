@@ -57,23 +57,27 @@ class Switched(NamedTuple):
         return self._replace(problem=jax.lax.stop_gradient(self.problem))
 
 
-def saltation(switched: Switched, start: Place, end: Place) -> Array:
-    """0, with the tangent that the switches between two places add to the state."""
+def saltation(switched: Switched, start: Place, end: Place) -> tuple[Array, Array]:
+    """0, with the tangent that the switches between two places add to the state; and |f⁺ − f⁻|."""
     ends = _stacked(start, end)
     frozen, fixed = switched.frozen(), jax.lax.stop_gradient(ends)
     modes = jax.lax.map(lambda place: frozen.read(place).modes, fixed)
 
-    def term() -> Array:
+    def term() -> tuple[Array, Array]:
         levels = jax.lax.map(lambda place: switched.read(place).levels, ends)
-        which, theta, vectors = _crossings(frozen, fixed, jax.lax.stop_gradient(levels), modes)
+        (which, theta, vectors), jump = _crossings(
+            frozen, fixed, jax.lax.stop_gradient(levels), modes
+        )
         before, after = tangent_of(jnp.where(jnp.isfinite(levels), levels, 0))[:, which]
-        return ((1 - theta) * before + theta * after) @ vectors
+        return ((1 - theta) * before + theta * after) @ vectors, jump
 
-    return where_needed((modes[0] != modes[1]).any(), term, jnp.zeros_like(end[1]))
+    return where_needed((modes[0] != modes[1]).any(), term, (jnp.zeros_like(end[1]),) * 2)
 
 
-def _crossings(switched: Switched, ends: Place, levels: Array, modes: Array) -> tuple[Array, ...]:
-    """For each flip in turn: the entry, the fraction of the step, and (f⁺ − f⁻) / ġ."""
+def _crossings(switched: Switched, ends: Place, levels: Array, modes: Array) -> tuple[Any, Array]:
+    """For each flip in turn: the entry, the fraction of the step, and (f⁺ − f⁻) / ġ. And the sum
+    of the sizes of the jumps.
+    """
 
     def levels_at(theta: Array, forced: Array | None = None) -> Array:
         return switched.read(_on_chord(ends, theta), forced).levels
@@ -88,7 +92,7 @@ def _crossings(switched: Switched, ends: Place, levels: Array, modes: Array) -> 
     room = min(len(change), max(_ROOM // size, 16))
 
     def flip(carry: Any) -> Any:
-        count, left, found = carry
+        count, left, found, jump = carry
         which = jnp.argmin(jnp.where(left, fractions, jnp.inf)).astype(jnp.int32)
         forced = jnp.where(crosses, jnp.where(left, modes[0], modes[1]), jnp.nan)
         gap = lambda theta: row(levels_at(theta, forced) - thresholds, which)  # noqa: E731
@@ -101,10 +105,15 @@ def _crossings(switched: Switched, ends: Place, levels: Array, modes: Array) -> 
         vector = jnp.where(speed == 0, 0, (rates[2] - rates[1]) / speed)
         vector = jnp.where(count < room, vector, jnp.nan)
         found = put(found, jnp.minimum(count, room - 1), (which, theta, vector))
-        return count + 1, left & (entries != which), found
+        return count + 1, left & (entries != which), found, jump + jnp.abs(rates[2] - rates[1])
 
-    first = jnp.int32(0), crosses, rows_of((jnp.int32(0), zero, ends[1][0]), room)
-    return jax.lax.while_loop(lambda c: c[1].any(), flip, vary(first, varying_axes(ends)))[2]
+    first = (
+        jnp.int32(0),
+        crosses,
+        rows_of((jnp.int32(0), zero, ends[1][0]), room),
+        jnp.zeros_like(ends[1][0]),
+    )
+    return jax.lax.while_loop(lambda c: c[1].any(), flip, vary(first, varying_axes(ends)))[2:]
 
 
 def _newton(gap: Callable[[Array], Array], _: Array, theta: Array) -> Array:

@@ -115,7 +115,12 @@ class Stepper(ABC):
         if self.equation.has_switches:
             switched = Switched(self.equation, problem)
             places = (switched.place(each.elapsed, each.y) for each in (point, after))
-            after = after._replace(y=after.y + saltation(switched, *places))
+            term, jump = saltation(switched, *places)
+            after = after._replace(y=after.y + term)
+            if not self.method.implicit:  # Its own estimate sees as little as 1% of a jump.
+                lost = jax.lax.stop_gradient((after.elapsed - start) * jump / 4)
+                error = step.error + jnp.where(jax.lax.stop_gradient(step.error) < 0, -lost, lost)
+                taken = taken._replace(step=taken.step._replace(error=error))
         if shift is not None:
             after = after._replace(shift=self._shifted(problem, shift, taken, lands))
         return self.affect(problem, taken._replace(after=after))
