@@ -125,7 +125,7 @@ def _dense_cost(size: int) -> float:
 def _level_cost(fronts: int, own: int, border: int) -> float:
     side = own + border
     products = own * (own + 2 * border)
-    factoring = 0.4 * own * side**2
+    factoring = 1.0 * own * side**2
     if side > SMALL_FRONT:
         factoring = 1500 + 0.4 * own**2 * min(own, 32) + 0.1 * own * side**2
     solving = 10 * (0.3 * products + 2.5 * border + 8)
