@@ -6,11 +6,13 @@ from jaxcells.analysis.lyapunov import lyapunov_exponents
 from jaxcells.cells.antisymmetric import AntisymmetricRNNCell
 from jaxcells.cells.cfc import CfCCell
 from jaxcells.cells.cornn import CoRNNCell
+from jaxcells.cells.gated import GatedCell
 from jaxcells.cells.gru import GRUCell
 from jaxcells.cells.grud import GRUDCell
 from jaxcells.cells.indrnn import IndRNNCell
 from jaxcells.cells.kronecker import KroneckerCell
 from jaxcells.cells.lem import LEMCell
+from jaxcells.cells.linear import LinearCell
 from jaxcells.cells.lru import LRUCell
 from jaxcells.cells.lstm import LSTMCell, LSTMState
 from jaxcells.cells.mgu import MGUCell
@@ -68,6 +70,7 @@ __all__ = [
     "Field",
     "GRUCell",
     "GRUDCell",
+    "GatedCell",
     "IndRNNCell",
     "InterpolatingAdjoint",
     "Jumps",
@@ -78,6 +81,7 @@ __all__ = [
     "LSTMState",
     "Layer",
     "LayerNorm",
+    "LinearCell",
     "MGUCell",
     "MLSTMCell",
     "MinGRUCell",

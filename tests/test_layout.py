@@ -14,6 +14,7 @@ ORDER = [
     "linalg",
     "ode",
     "cells",
+    "fused",
     "layers",
     "continuous",
     "analysis",
@@ -59,7 +60,7 @@ def test_a_folder_imports_only_from_those_before_it(folder):
     assert not uses(folder, "jaxcells") - uses(folder, *allowed)
 
 
-@pytest.mark.parametrize("folder", ["cells", "layers"])
+@pytest.mark.parametrize("folder", ["cells", "fused", "layers"])
 def test_cells_and_layers_know_nothing_of_the_solver(folder):
     assert not uses(folder, "jaxcells.ode")
 

@@ -37,6 +37,13 @@ def primitives(jaxpr: Any) -> frozenset[str]:
     return frozenset(eqn.primitive.name for eqn in equations(jaxpr))
 
 
+def reads(jaxpr: Any) -> list[bool]:
+    """For each argument, whether an equation or a result names it."""
+    jaxpr = opened(jaxpr)
+    named = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
+    return [id(var) in named for var in jaxpr.invars]
+
+
 def is_search(eqn: Any) -> bool:
     """Whether an equation is `searchsorted` as one primitive, which it is from jax 0.12."""
     return type(eqn.params.get("_prim")).__name__ == "SearchSorted"

@@ -19,12 +19,18 @@ from jaxcells._jax.jaxprs import Interpreter, Rule, bind
 from jaxcells._jax.values import PyTree, explicit_mesh, is_inexact
 
 
-def with_auto_axes(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """`function(*args)` with no explicit axes. Results are sharded only as `vmap` shards them."""
+def with_auto_axes(
+    function: Callable[..., PyTree], *args: PyTree, leading: tuple[Array, int] | None = None
+) -> PyTree:
+    """`function(*args)` with no explicit axes.
+
+    Results are sharded only as `vmap` shards them, and like so many `leading` axes of an array.
+    """
     if (mesh := explicit_mesh(args)) is None:
         return function(*args)
+    spec = P() if leading is None else P(*jax.typeof(leading[0]).sharding.spec[: leading[1]])
     with use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=P())(*args)
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=spec)(*args)
 
 
 def on_this_mesh(rules: Mapping[str, Rule]) -> Interpreter:

@@ -1,6 +1,8 @@
 """What can be learnt of a value that may be traced."""
 
 import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import jax
@@ -44,3 +46,12 @@ def explicit_mesh(tree: PyTree) -> AbstractMesh | None:
 def eagerly_if(condition: bool) -> contextlib.AbstractContextManager[Any]:
     """A context in which, if `condition` holds, concrete values stay so even inside `jit`."""
     return jax.core.eval_context() if condition else contextlib.nullcontext()
+
+
+def apart(function: Callable[..., PyTree], *args: Any) -> PyTree:
+    """`function(*args)` in 32 bits, outside every trace, mesh and setting that is in force.
+
+    JAX keeps all of those for each thread.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(jax.enable_x64(False)(function), *args).result()

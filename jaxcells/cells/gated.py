@@ -2,14 +2,22 @@
 
 import dataclasses
 import functools
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.base import RNNCellBase, affine
-from jaxcells.core.cell import Cell, computes_as
+from jaxcells._jax.terms import NotUnitwise
+from jaxcells._jax.values import apart
+from jaxcells.cells.base import affine
+from jaxcells.cells.equations import UnitEquations, unit_equations
+from jaxcells.cells.extending import Extensible
+from jaxcells.core.cell import computes_as
+from jaxcells.core.checks import name_of
 from jaxcells.core.mapping import over_axes
 from jaxcells.core.placement import cast, common_dtype, is_complex
 from jaxcells.core.types import Params, State
@@ -17,17 +25,43 @@ from jaxcells.linalg.structured import UnitJacobian
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class GatedCell(RNNCellBase, Cell):
-    """A subclass writes `_update`. The step and its closed-form Jacobian both follow from that."""
+class GatedCell(Extensible):
+    """The base of cells that are two affine maps and then a function of each unit.
+
+    A subclass sets `gates`, G, and writes `update`. If that treats each unit on its own, which is
+    read from its operations, the cell has a closed-form Jacobian and can run with `fused=True`.
+
+    The state is `h`, or an instance of `state_type`: a NamedTuple whose first field is `h`. The
+    output is `h`. The params are `weight_ih (G·H, I)`, `weight_hh (G·H, H)`, `bias_ih (G·H,)` and
+    `bias_hh (G·H,)`; extend `init` to add others. The options are the shared ones of `RNNCell`.
+    Instances are frozen, with or without the dataclass decorator.
+    """
+
+    state_type: ClassVar[Any] = None
+
+    def __post_init__(self) -> None:
+        kind = self._state_type
+        if kind is not None and getattr(kind, "_fields", ())[:1] != ("h",):
+            raise TypeError(
+                f"{name_of(self)}: expected state_type to be a NamedTuple whose first field is h, "
+                f"got {getattr(kind, '_fields', kind)!r}."
+            )
+        super().__post_init__()
 
     @abstractmethod
-    def _update(self, params: Params, state: State, from_x: Array, from_h: Array) -> State:
-        """The new state, given `weight_ih @ x + bias_ih` and `weight_hh @ h + bias_hh`."""
+    def update(self, params: Params, state: State, from_x: Array, from_h: Array) -> State:
+        """One sample's new state, given `weight_ih @ x + bias_ih` and `weight_hh @ h + bias_hh`."""
 
     @property
-    def _unitwise(self) -> bool:
-        """Whether each unit of `_update` depends on that unit's own inputs alone."""
-        return True
+    def _state_type(self) -> Any:  # type: ignore[override]
+        return self._defined("state_type")
+
+    @property
+    def _update(self) -> Callable[[Params, State, Array, Array], State]:
+        """Even a finished cell's `update` is replaced by a method with the same parameters."""
+        own = getattr(self, "update", None)
+        names = list(inspect.signature(own).parameters) if inspect.ismethod(own) else []
+        return self.update if names[2:] == ["from_x", "from_h"] else self._defined("update")
 
     def step(self, params: Params, state: State, x: Array) -> tuple[Array, State]:
         """Return the output and the new state of one sample."""
@@ -56,7 +90,7 @@ class GatedCell(RNNCellBase, Cell):
     def _linearised(
         self, params: Params, state: State, x: Array, columns: Callable[[Array], Array]
     ) -> UnitJacobian | None:
-        if not self._unitwise or is_complex(x) or not computes_as(self, GatedCell):
+        if is_complex(x) or isinstance(equations_of(self), str):
             return None
         from_x = affine(params, "ih", x)
         # For one sample, XLA would make a transposed copy of the weights for `affine`, and that
@@ -68,6 +102,27 @@ class GatedCell(RNNCellBase, Cell):
             from_h,
             columns(params["weight_hh"]),
         )
+
+
+@functools.lru_cache(256)
+def equations_of(cell: Any) -> UnitEquations | str:
+    """The equations of one of the cell's units, or why it has none."""
+    if not isinstance(cell, GatedCell):
+        return "it is not a GatedCell"
+    if not computes_as(cell, GatedCell):
+        return "it has a step or a __call__ of its own"
+
+    def read() -> UnitEquations:
+        params = jax.eval_shape(lambda: cell.init(jax.random.key(0), jnp.float32))
+        state = jax.eval_shape(cell.init_state, params)
+        return unit_equations(cell._update, params, state, cell._gates, cell.hidden_size)
+
+    try:
+        return apart(read)
+    except NotUnitwise as error:
+        return f"its update {error}"
+    except Exception as error:  # It may need a mesh axis or a traced value, and work where it is.
+        return f"its update cannot be traced on its own ({type(error).__name__}: {error})"
 
 
 def project_inputs(params: Params, xs: Array) -> Array:

@@ -31,21 +31,16 @@ class GRUCell(GatedCell):
 
     reset_after: bool = True
 
-    def _update(self, params: Params, state: Array, from_x: Array, from_h: Array) -> Array:
+    gates = 3
+
+    def update(self, params: Params, state: Array, from_x: Array, from_h: Array) -> Array:
+        """The new state of one sample."""
         if not self.reset_after:
             z, n = gates_reset_before(params, state, from_x, from_h)
         else:
             (r_x, z_x, n_x), (r_h, z_h, n_h) = jnp.split(from_x, 3), jnp.split(from_h, 3)
             z, n = sigmoid(z_x + z_h), jnp.tanh(n_x + sigmoid(r_x + r_h) * n_h)
         return (1 - z) * n + z * state
-
-    @property
-    def _gates(self) -> int:
-        return 3
-
-    @property
-    def _unitwise(self) -> bool:
-        return self.reset_after
 
 
 def gates_reset_before(

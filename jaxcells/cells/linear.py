@@ -6,33 +6,45 @@ from abc import abstractmethod
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.base import RNNCellBase
-from jaxcells.core.cell import Cell, computes_as
+from jaxcells.cells.extending import Extensible
+from jaxcells.core.cell import computes_as
+from jaxcells.core.checks import check_shape
 from jaxcells.core.placement import is_complex
 from jaxcells.core.types import Params
 from jaxcells.linalg.structured import UnitJacobian
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class LinearCell(RNNCellBase, Cell):
-    """h′ = a h + b in each unit, where a and b depend on the input alone.
+class LinearCell(Extensible):
+    """The base of cells with h′ = a h + b in each unit, where a and b depend on the input alone.
 
-    A subclass writes `_coefficients`, and `_output` if the output is not `h`.
+    A subclass writes `coefficients`, and `output` if the output is not `h`. With `parallel=True`
+    it then runs as one associative scan.
+
+    The state is `h`. The params are `weight_ih (G·H, I)` and `bias_ih (G·H,)`, where G is `gates`;
+    extend `init` to add others. The options are the shared ones of `MinGRUCell`. Instances are
+    frozen, with or without the dataclass decorator.
     """
 
     @abstractmethod
-    def _coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
-        """a and b of one sample, each with the shape and dtype of `h`."""
+    def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+        """a and b of one sample, each a scalar or shaped like `h`."""
 
-    def _output(self, params: Params, h: Array, x: Array) -> Array:
+    def output(self, params: Params, h: Array, x: Array) -> Array:
         """The output of one sample, given its new state."""
         return h
 
     def step(self, params: Params, state: Array, x: Array) -> tuple[Array, Array]:
         """Return the output and the new state of one sample."""
-        a, b = self._coefficients(params, x)
+        a, b = self._checked_coefficients(params, x)
         h = a * state + b
-        return self._output(params, h, x), h
+        return self._defined("output")(params, h, x), h
+
+    def _checked_coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+        a, b = self._defined("coefficients")(params, x)
+        for name, value in (("a", a), ("b", b)):
+            check_shape(self, f"the coefficient {name}", value, (), (self.hidden_size,))
+        return jnp.broadcast_to(a, (self.hidden_size,)), b
 
     def _gate_counts(self) -> dict[str, int]:
         return super()._gate_counts() | {"init_recurrent_weight": 0}
@@ -40,5 +52,5 @@ class LinearCell(RNNCellBase, Cell):
     def _jacobian(self, params: Params, state: Array, x: Array) -> UnitJacobian | None:
         if is_complex(state) or not computes_as(self, LinearCell):
             return None
-        a, _ = self._coefficients(params, x)
+        a, _ = self._checked_coefficients(params, x)
         return UnitJacobian((jnp.zeros((len(a), len(a)), a.dtype),), ((a,),))

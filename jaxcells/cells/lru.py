@@ -77,14 +77,16 @@ class LRUCell(LinearCell):
             return from_pair(params, "hidden_state")
         return jnp.zeros(self.hidden_size, jnp.complex64)
 
-    def _coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+    def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+        """a and b of one sample."""
         # In 16 bits a modulus near 1 would round to 1, and the state would never decay.
         params, x = cast((params, x), widened(x.dtype))
         nu, theta, gamma = (jnp.exp(params[f"{name}_log"]) for name in ("nu", "theta", "gamma"))
         drive = affine(params, "ih_real", x) + 1j * affine(params, "ih_imag", x)
         return jnp.exp(-nu + 1j * theta), gamma * drive
 
-    def _output(self, params: Params, h: Array, x: Array) -> Array:
+    def output(self, params: Params, h: Array, x: Array) -> Array:
+        """The output of one sample, given its new state."""
         params, x = cast((params, x), widened(x.dtype))
         from_h = affine(params, "ho_real", h.real) - affine(params, "ho_imag", h.imag)
         return from_h + affine(params, "io", x)

@@ -43,14 +43,16 @@ class LSTMCell(GatedCell):
     peephole: bool = False
     proj_size: int | None = None
 
-    _state_type = LSTMState
+    gates = 4
+    state_type = LSTMState
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.proj_size is not None:
             check_count(self, proj_size=self.proj_size)
 
-    def _update(self, params: Params, state: LSTMState, from_x: Array, from_h: Array) -> LSTMState:
+    def update(self, params: Params, state: LSTMState, from_x: Array, from_h: Array) -> LSTMState:
+        """The new state of one sample."""
         i, f, g, o = jnp.split(from_x + from_h, 4)
         if self.peephole:
             p_i, p_f, p_o = jnp.split(params["weight_ph"], 3)
@@ -58,14 +60,6 @@ class LSTMCell(GatedCell):
         c = sigmoid(f) * state.c + sigmoid(i) * jnp.tanh(g)
         h = sigmoid(o + p_o * c if self.peephole else o) * jnp.tanh(c)
         return LSTMState(h @ params["weight_hr"].T if self.proj_size else h, c)
-
-    @property
-    def _gates(self) -> int:
-        return 4
-
-    @property
-    def _unitwise(self) -> bool:
-        return self.proj_size is None
 
     def _state_shapes(self) -> dict[str, Shape]:
         return {"h": (self.proj_size or self.hidden_size,), "c": (self.hidden_size,)}

@@ -29,13 +29,12 @@ class MinGRUCell(LinearCell):
 
     positive: bool = False
 
-    def _coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+    gates = 2
+
+    def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+        """a and b of one sample."""
         z, n = jnp.split(affine(params, "ih", x), 2)
         return _blend(z, n, self.positive)
-
-    @property
-    def _gates(self) -> int:
-        return 2
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -56,13 +55,12 @@ class MinLSTMCell(LinearCell):
 
     positive: bool = False
 
-    def _coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+    gates = 3
+
+    def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+        """a and b of one sample."""
         i, f, n = jnp.split(affine(params, "ih", x), 3)
         return _blend(log_sigmoid(i) - log_sigmoid(f), n, self.positive)
-
-    @property
-    def _gates(self) -> int:
-        return 3
 
 
 def _blend(z: Array, n: Array, positive: bool) -> tuple[Array, Array]:

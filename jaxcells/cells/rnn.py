@@ -5,7 +5,6 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.activations import is_elementwise
 from jaxcells.cells.gated import GatedCell
 from jaxcells.core.checks import check_callable
 from jaxcells.core.types import Activation, Params
@@ -38,9 +37,6 @@ class RNNCell(GatedCell):
         super().__post_init__()
         check_callable(self, activation=self.activation)
 
-    @property
-    def _unitwise(self) -> bool:
-        return is_elementwise(self.activation)
-
-    def _update(self, params: Params, state: Array, from_x: Array, from_h: Array) -> Array:
+    def update(self, params: Params, state: Array, from_x: Array, from_h: Array) -> Array:
+        """The new state of one sample."""
         return self.activation(from_x + from_h)

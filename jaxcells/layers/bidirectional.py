@@ -36,6 +36,7 @@ class Bidirectional(Container):
         time_major: As for `Recurrence`.
         checkpoint: As for `Recurrence`.
         parallel: As for `Recurrence`.
+        fused: As for `Recurrence`.
     """
 
     cell: Layer
@@ -46,6 +47,7 @@ class Bidirectional(Container):
     time_major: bool = False
     checkpoint: bool = False
     parallel: bool = False
+    fused: bool = False
 
     def __post_init__(self) -> None:
         check_cell(self, self.cell)
@@ -53,6 +55,8 @@ class Bidirectional(Container):
             check_cell(self, self.backward_cell)
         check_choice(self, "merge", self.merge, ("concat", "sum", "mean"))
         check_flag(self, **self._flags)
+        for cell in self._cells:
+            Recurrence(cell, **self._flags)  # It refuses what cannot be fused.
         sizes = [vars(cell).get("input_size") for cell in self._cells]
         if None not in sizes and sizes[0] != sizes[1]:
             raise ValueError(
@@ -136,7 +140,7 @@ class Bidirectional(Container):
 
     @property
     def _flags(self) -> dict[str, bool]:
-        names = "return_sequence", "time_major", "checkpoint", "parallel"
+        names = "return_sequence", "time_major", "checkpoint", "parallel", "fused"
         return {name: getattr(self, name) for name in names}
 
     @property

@@ -14,6 +14,7 @@ from jaxcells.core.layer import Layer
 from jaxcells.core.placement import filled_unless, select, vary, varying_axes
 from jaxcells.core.types import DType, Params, State
 from jaxcells.layers.checks import check_cell, check_sequence
+from jaxcells.layers.fused import check_fusable, fused
 from jaxcells.layers.parallel.run import parallel
 from jaxcells.layers.scan import scan
 from jaxcells.layers.schedule import Plan, Schedule, make_schedule, t0_for
@@ -34,6 +35,8 @@ class Recurrence(Layer):
         checkpoint: Whether a gradient recomputes the steps, to save memory.
         parallel: Whether to evaluate all steps at once, with the same result. It trades more
             arithmetic and memory for fewer rounds, so it is meant for long sequences on a GPU.
+        fused: Whether to run a `GatedCell` in one native call, and its gradient in another, with
+            the same result. It takes float32, and a C++ compiler or `nvcc` at first use.
     """
 
     cell: Layer
@@ -43,10 +46,15 @@ class Recurrence(Layer):
     time_major: bool = False
     checkpoint: bool = False
     parallel: bool = False
+    fused: bool = False
 
     def __post_init__(self) -> None:
         check_cell(self, self.cell)
         check_flag(self, **{f.name: getattr(self, f.name) for f in dataclasses.fields(self)[1:]})
+        if self.fused:
+            if self.parallel:
+                raise ValueError("Recurrence: got both fused and parallel; expected at most one.")
+            check_fusable(self, self.cell)
 
     @property
     def input_size(self) -> int:
@@ -126,9 +134,8 @@ class Recurrence(Layer):
 
         sweep = Sweep.of(self.cell, params, initial, context)
         steps = Steps(xs, schedule.keep, schedule.reset, own)
-        state, ys = (parallel if self.parallel else scan)(
-            sweep, state, steps, self.reverse, self.checkpoint
-        )
+        run = fused if self.fused else parallel if self.parallel else scan
+        state, ys = run(sweep, state, steps, self.reverse, self.checkpoint)
 
         def arranged(y: Array) -> Array:
             if not self.return_sequence:

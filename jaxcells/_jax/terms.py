@@ -1,0 +1,255 @@
+"""Reading a function of vectors as the terms that it computes for each unit.
+
+Every entry of every intermediate array is followed: which term it holds, and for which unit. A
+function that moves entries about, as `split` and `concatenate` do, is no obstacle. One in which two
+units meet is refused.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import Literal
+
+from jaxcells._jax.jaxprs import bind, expanded, opened
+
+# With `select`, `round_even` and `round_away`, the functions that a term can apply.
+FUNCTIONS = frozenset(
+    """abs acos acosh add asin asinh atan atan2 atanh cbrt ceil cos cosh div eq erf erfc exp exp2
+    expm1 floor is_finite le log log1p logistic lt max min mul ne neg pow rem rsqrt sign sin sinh
+    sqrt sub tan tanh""".split()  # noqa: SIM905
+)
+_EXACT_ON_INTEGERS = frozenset({"add", "sub", "mul", "neg", "abs", "max", "min"})
+_SAME = frozenset({"copy", "name", "optimization_barrier", "stop_gradient"})
+_CALLS = frozenset(
+    {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+)
+_MOVES: dict[str, Any] = {
+    "broadcast_in_dim": lambda a, shape, broadcast_dimensions, **_: np.broadcast_to(
+        np.expand_dims(a, tuple(set(range(len(shape))) - set(broadcast_dimensions))), shape
+    ),
+    "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
+    "reshape": lambda a, new_sizes, dimensions, **_: a.transpose(
+        dimensions or range(a.ndim)
+    ).reshape(new_sizes),
+    "slice": lambda a, start_indices, limit_indices, strides: a[
+        tuple(map(slice, start_indices, limit_indices, strides or [1] * a.ndim))
+    ],
+    "split": lambda a, sizes, axis: np.split(a, np.cumsum(sizes)[:-1], axis),
+    "squeeze": lambda a, dimensions: a.squeeze(dimensions),
+    "stack": lambda *parts, axis: np.stack(parts, axis),
+    "transpose": lambda a, permutation: a.transpose(permutation),
+    "unstack": lambda a, axis: list(np.moveaxis(a, axis, 0)),
+}
+# These are left to JAX, which is slower. Each has so many operands, and then indices.
+_OTHER_MOVES = {
+    "dynamic_slice": 1,
+    "dynamic_update_slice": 2,
+    "gather": 1,
+    "pad": 2,
+    "rev": 1,
+    "tile": 1,
+}
+ANY_UNIT = -1
+
+
+class NotUnitwise(Exception):
+    """The function is not the same few terms for each unit. The message ends "the function ..."."""
+
+
+class Term(NamedTuple):
+    """A function of earlier terms; or an "input", a "row" of constants, or a "number" in bits."""
+
+    name: str
+    args: tuple[int, ...]
+
+    def operands(self) -> set[int]:
+        """The terms that it reads."""
+        return set() if self.name in ("input", "row", "number") else set(self.args)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entries:
+    """An array, by the term and the unit of each entry. Comparisons give 0 or 1."""
+
+    term: np.ndarray
+    unit: np.ndarray
+
+
+class Terms:
+    """The distinct terms of functions on `size` units, each after its arguments."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.numbers: dict[Term, int] = {}
+        self.rows: dict[bytes, int] = {}  # float32 constants with a value for each unit
+
+    def inputs(self, first: int, shape: tuple[int, ...]) -> Entries:
+        """An array whose consecutive runs of `size` entries, or whose one entry, are inputs."""
+        if (count := int(np.prod(shape))) == 1 and self.size > 1:
+            return Entries(np.full(shape, self.add("input", first)), np.full(shape, ANY_UNIT))
+        run, unit = np.divmod(np.arange(count).reshape(shape), self.size)
+        numbers = [self.add("input", first + i) for i in range(count // self.size)]
+        return Entries(np.array(numbers)[run], unit)
+
+    def add(self, name: str, *args: int) -> int:
+        """The number of a term."""
+        if name == "add" and (zero := self.numbers.get(Term("number", (0,)))) in args:
+            return args[args[0] == zero]
+        term = Term(name, tuple(sorted(args)) if name in ("add", "mul") else args)
+        return self.numbers.setdefault(term, len(self.numbers))
+
+    def results(self, jaxpr: Any, args: Sequence[Any], sums: bool = False) -> list[list[int]]:
+        """For each result of a closed jaxpr, the term of each of its runs.
+
+        With `sums`, a sum over all units stands for its terms, which the caller must add up. That
+        holds for a pullback, which is linear.
+        """
+        return [self._runs(self._lifted(out)) for out in self._call(jaxpr, args, sums)]
+
+    def _runs(self, entries: Entries) -> list[int]:
+        width = min(self.size, entries.term.size)
+        term, unit = entries.term.reshape(-1, width), entries.unit.reshape(-1, width)
+        if ((unit != np.arange(width)) & (unit != ANY_UNIT)).any():
+            raise NotUnitwise("moves values from one unit to another")
+        if (term != term[:, :1]).any():
+            raise NotUnitwise("has different equations for different units")
+        return term[:, 0].tolist()
+
+    def _call(self, closed: Any, args: Sequence[Any], sums: bool) -> list[Any]:
+        jaxpr, consts = opened(closed), map(np.asarray, getattr(closed, "consts", ()))
+        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+
+        def read(var: Any) -> Any:
+            return np.asarray(var.val, var.aval.dtype) if isinstance(var, Literal) else values[var]
+
+        for eqn in jaxpr.eqns:
+            outs = self._apply(eqn, list(map(read, eqn.invars)), sums)
+            values.update(zip(eqn.outvars, outs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _apply(self, eqn: Any, args: list[Any], sums: bool) -> Sequence[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        if eqn.effects:
+            raise NotUnitwise(f"has a side effect, in {name}")
+        if name in _SAME:
+            return args
+        if name in _CALLS:
+            return self._call(params.get("jaxpr") or params["call_jaxpr"], args, sums)
+        if "_prim" in params:
+            return self._call(expanded(eqn), args, sums)
+        known = all(isinstance(arg, np.ndarray) for arg in args)
+        if known:
+            return _moved(eqn, args) if name in _MOVES else list(map(np.asarray, bind(eqn, *args)))
+        if name in _MOVES or name in _OTHER_MOVES:
+            count = _OTHER_MOVES.get(name, len(args))
+            if any(isinstance(index, Entries) for index in args[count:]):
+                raise NotUnitwise("has an index that depends on its inputs")
+            return self._rearranged(eqn, list(map(self._lifted, args[:count])), args[count:])
+        entries = list(map(self._lifted, args))
+        if name == "reduce_sum":
+            return [self._sum(entries[0], tuple(params["axes"]), sums)]
+        dtype = eqn.outvars[0].aval.dtype
+        return [self._elementwise(name, params, eqn.invars[0].aval.dtype, dtype, entries)]
+
+    def _rearranged(self, eqn: Any, operands: list[Entries], indices: list[Any]) -> list[Entries]:
+        term, unit = (
+            np.concatenate(p, None) for p in zip(*map(dataclasses.astuple, operands), strict=True)
+        )
+        places = np.split(
+            np.arange(len(term), dtype=np.int32), np.cumsum([e.term.size for e in operands])
+        )
+        shaped = [p.reshape(e.term.shape) for p, e in zip(places, operands, strict=False)]
+        if eqn.primitive.name in _MOVES:
+            moved = _moved(eqn, shaped)
+        else:  # In the operands' own dtype, which a fill value has too.
+            found = bind(eqn, *(p.astype(np.float32) for p in shaped), *indices)
+            if np.isnan(found).any():
+                raise NotUnitwise("has an index that is out of range")
+            moved = [np.asarray(p).astype(int) for p in found]
+        return [Entries(np.asarray(term[p]), np.asarray(unit[p])) for p in moved]
+
+    def _elementwise(
+        self, name: str, params: dict[str, Any], given: Any, dtype: Any, args: list[Entries]
+    ) -> Entries:
+        each, one, x = self._each, self._lifted(np.ones(())), args[0]
+        whole, logical = not np.issubdtype(dtype, np.floating), dtype == np.bool_
+        if dtype not in (np.float32, np.int32, np.bool_):
+            raise NotUnitwise(f"computes in {dtype}")
+        match name:
+            case "convert_element_type" if logical:
+                return each("ne", x, self._lifted(np.zeros(())))
+            case "convert_element_type" if not whole or given != np.float32:
+                return x
+            case "add_any":
+                return each("add", *args)
+            case "gt" | "ge":
+                return each(name.replace("g", "l"), *args[::-1])
+            case "and" | "or" | "xor" if logical:
+                return each({"and": "mul", "or": "max", "xor": "ne"}[name], *args)
+            case "not" if logical:
+                return each("sub", one, x)
+            case "select_n" if given == np.bool_:
+                return each("select", *args)
+            case "clamp":
+                return each("min", each("max", x, args[1]), args[2])
+            case "round":
+                return each("round_even" if params["rounding_method"] else "round_away", x)
+            case "square" | "integer_pow":
+                power = params.get("y", 2)
+                product = functools.reduce(
+                    functools.partial(each, "mul"), [x] * abs(power) or [one]
+                )
+                return product if power >= 0 else each("div", one, product)
+        if name not in FUNCTIONS or (whole and not logical and name not in _EXACT_ON_INTEGERS):
+            raise NotUnitwise(f"uses {name}, which is not one of the functions of a single unit")
+        return each(name, *args)
+
+    def _each(self, name: str, *args: Entries) -> Entries:
+        terms, units = (
+            np.stack(np.broadcast_arrays(*p))
+            for p in zip(*map(dataclasses.astuple, args), strict=True)
+        )
+        unit = np.asarray(units.max(0))
+        if ((units != unit) & (units != ANY_UNIT)).any():
+            raise NotUnitwise("combines the values of different units")
+        distinct, which = np.unique(terms.reshape(len(args), -1), axis=1, return_inverse=True)
+        numbers = np.array([self.add(name, *column) for column in distinct.T.tolist()], int)
+        return Entries(numbers[which].reshape(unit.shape), unit)
+
+    def _sum(self, entries: Entries, axes: tuple[int, ...], over_units: bool) -> Entries:
+        kept = [n for axis, n in enumerate(entries.term.shape) if axis not in axes]
+        term, unit = (
+            np.moveaxis(part, axes, range(len(axes))).reshape(-1, *kept)
+            for part in (entries.term, entries.unit)
+        )
+        if over_units and not kept:
+            term = np.array(self._runs(Entries(term, unit)))
+            unit = np.full(len(term), ANY_UNIT)
+        parts = (Entries(np.asarray(t), np.asarray(u)) for t, u in zip(term, unit, strict=True))
+        return functools.reduce(functools.partial(self._each, "add"), parts)
+
+    def _lifted(self, value: Entries | np.ndarray) -> Entries:
+        """A constant as entries: each run that is not one number becomes a row."""
+        if isinstance(value, Entries):
+            return value
+        if value.dtype.kind not in "biuf":
+            raise NotUnitwise(f"computes in {value.dtype}")
+        width = 1 if value.size % self.size else self.size
+        runs = value.astype(np.float32).reshape(-1, width).view(np.uint32)
+        even = (runs == runs[:, :1]).all(1)
+        numbers = [
+            self.add("number", int(run[0]))
+            if same
+            else self.add("row", self.rows.setdefault(run.tobytes(), len(self.rows)))
+            for run, same in zip(runs, even, strict=True)
+        ]
+        unit = np.where(even[:, None], ANY_UNIT, np.arange(width))
+        return Entries(np.repeat(numbers, width).reshape(value.shape), unit.reshape(value.shape))
+
+
+def _moved(eqn: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+    found = _MOVES[eqn.primitive.name](*args, **eqn.params)
+    return list(map(np.asarray, found if eqn.primitive.multiple_results else [found]))

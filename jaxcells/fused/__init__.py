@@ -1,0 +1,1 @@
+"""A gated cell over a whole sequence in one native call: code, compilation and derivatives."""
