@@ -38,6 +38,7 @@ Relaxation(Chain(GRUCell(2, 3), RNNCell(3, 2)), tau={"layer_0": 0.5, "layer_1": 
 CTRNN(2, 3, activation=jax.nn.softplus, tau=[0.5, 1.0, 2.0], train_tau=False)
 LTC(2, 3, train_state=True)
 ODECell(GRUODE(2, 3), method=Rosenbrock23(), fixed_steps=4, jac_sparsity=np.ones((3, 3), bool))
+ODECell(GRUODE(2, 3), method=Rosenbrock23(), fixed_steps=2, mass_matrix=2 * scipy.sparse.eye(3))
 ODECell(Relaxation(Chain(RNNCell(2, 2))), method=Rodas4(), rtol=1e-6, atol={"layer_0": 1e-7})
 ODERNNCell(GRUCell(2, 3), jnp.sin, method=Rodas5P(), fixed_steps=2, mass_matrix=2 * np.eye(3))
 CDECell(2, 3, Dense(3, 6, activation=jnp.tanh), kind="linear", method=Tsit5(), fixed_steps=4)

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 import jaxcells as jc
 
@@ -54,7 +55,7 @@ NeuralODE(Dense(2, 2), method=Tsit5(), fixed_steps=8)
 
 def build(source):
     """What a line of Python makes."""
-    return eval(source, vars(jc) | {"jax": jax, "jnp": jnp, "np": np})
+    return eval(source, vars(jc) | {"jax": jax, "jnp": jnp, "np": np, "scipy": scipy})
 
 
 def path_of(source):

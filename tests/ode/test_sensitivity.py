@@ -62,3 +62,10 @@ def test_which_way_is_taken(count, expected, reads):
 
     jax.eval_shape(jax.grad(end), np.ones(count))
     assert bool(reads) == expected
+
+
+def test_an_infinite_input_spoils_no_derivative():
+    def end(p):
+        return jc.solve(lambda t, y, _: p[0] * y * (1 - y / p[1]), 1.0, [0, 1], rtol=1e-7).ys[-1]
+
+    assert_allclose(quick_jit(jax.grad(end))(np.array([1, np.inf])), [np.e, 0], rtol=1e-6)

@@ -222,8 +222,8 @@ def _one_by_one(inputs: Leaves) -> Leaves:
 
 
 def _size_of(value: Array, rank: int) -> Array:
-    """The size of each entry, but never small."""
-    size = jnp.maximum(jnp.abs(value), 1)
+    """The size of each entry, but never small, nor infinite."""
+    size = jnp.where(jnp.isfinite(value), jnp.maximum(jnp.abs(value), 1), 1)
     return jax.lax.broadcast_to_rank(size.astype(value.dtype), rank)
 
 
