@@ -13,7 +13,7 @@ def cell_header(equations: UnitEquations) -> str:
     """`cell.h`. The file that includes it has defined `JC_INLINE` and the functions in `jc`."""
     drives, inputs = equations.drives, equations.inputs
     sizes = {
-        "GATES": drives[-1].gate + 1,
+        "GATES": sum(drive.from_x for drive in drives),
         "DRIVES": len(drives),
         "PARTS": len(inputs["state"]),
         "UNITS": len(inputs["unit"]),

@@ -1,0 +1,124 @@
+// Loops on XLA's thread pool. The caller takes the items that no thread has started, and waits only
+// for those that one has. So it finishes even if the pool is busy or absent.
+#pragma once
+
+#include <pthread.h>
+#include <stdint.h>
+
+#include <atomic>
+#include <new>
+
+#include "ffi.h"
+
+namespace threads {
+
+// One loop. Whoever leaves it last deletes it, and that may be long after the call has returned.
+class Loop {
+ public:
+  using Body = void (*)(const void* context, int64_t item);
+
+  Loop(int64_t count, Body body, const void* context)
+      : count_(count), body_(body), context_(context) {}
+
+  void invite(const ffi::Call& call) {
+    members_.fetch_add(1);
+    if (!call.schedule(help, this)) members_.fetch_sub(1);
+  }
+
+  void work() {
+    for (int64_t item; (item = next_.fetch_add(1)) < count_;) {
+      body_(context_, item);
+      if (finished_.fetch_add(1) + 1 == count_) {
+        pthread_mutex_lock(&mutex_);
+        pthread_cond_signal(&all_finished_);
+        pthread_mutex_unlock(&mutex_);
+      }
+    }
+  }
+
+  void wait() {
+    for (int spin = 0; spin < SPINS; ++spin) {
+      if (finished_.load() == count_) return;
+    }
+    pthread_mutex_lock(&mutex_);
+    while (finished_.load() < count_) pthread_cond_wait(&all_finished_, &mutex_);
+    pthread_mutex_unlock(&mutex_);
+  }
+
+  void leave() {
+    if (members_.fetch_sub(1) == 1) delete this;
+  }
+
+ private:
+  static constexpr int SPINS = 200000;  // about as long as it takes to sleep and be woken
+
+  ~Loop() {
+    pthread_cond_destroy(&all_finished_);
+    pthread_mutex_destroy(&mutex_);
+  }
+
+  static void help(void* data) {
+    Loop* loop = static_cast<Loop*>(data);
+    (void)loop->members_.load();  // Pairs with `invite`: a sanitiser cannot see into the pool.
+    loop->work();
+    loop->leave();
+  }
+
+  const int64_t count_;
+  const Body body_;
+  const void* const context_;  // alive only while an item is unfinished
+  std::atomic<int64_t> next_{0}, finished_{0}, members_{1};
+  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+  pthread_cond_t all_finished_ = PTHREAD_COND_INITIALIZER;
+};
+
+class Pool {
+ public:
+  explicit Pool(const ffi::Call& call) : call_(call), size_(call.pool_size()) {}
+
+  // How many threads so many multiply-adds are worth.
+  int64_t threads_for(int64_t work) const {
+    const int64_t worth = work / LEAST_WORK, count = worth < size_ ? worth : size_;
+    return count > 1 ? count : 1;
+  }
+
+  // Calls `body(item)` for each item below `count`. After a failure, it does nothing.
+  template <class Body>
+  void for_each(int64_t count, int64_t threads, const Body& body) {
+    const Loop::Body erased = [](const void* context, int64_t item) {
+      (*static_cast<const Body*>(context))(item);
+    };
+    if (!failed_) run(count, threads < count ? threads : count, erased, &body);
+  }
+
+  // For the handler to return.
+  XLA_FFI_Error* status() const {
+    if (!failed_) return nullptr;
+    return call_.error("fused=True: out of memory.", XLA_FFI_Error_Code_RESOURCE_EXHAUSTED);
+  }
+
+ private:
+  static constexpr int64_t LEAST_WORK = 2000000;
+
+  void run(int64_t count, int64_t threads, Loop::Body body, const void* context) {
+    if (threads <= 1) {
+      for (int64_t item = 0; item < count; ++item) body(context, item);
+      return;
+    }
+    Loop* loop = new (std::nothrow) Loop(count, body, context);
+    if (!loop) {
+      failed_ = true;
+      return;
+    }
+    for (int64_t helper = 1; helper < threads; ++helper) loop->invite(call_);
+    loop->work();
+    loop->wait();
+    loop->leave();
+  }
+
+  const ffi::Call& call_;
+  const int64_t size_;
+  bool failed_ = false;
+};
+
+}  // namespace threads
