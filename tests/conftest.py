@@ -1,6 +1,8 @@
 """Settings for all tests: four CPU devices, strict rank promotion, and float32 unless asked."""
 
 import os
+import shlex
+import shutil
 
 import jax
 import pytest
@@ -35,6 +37,17 @@ def gpu(pytestconfig):
         return jax.devices("gpu")[-1]
     except RuntimeError:
         pytest.skip(f"JAX finds no GPU on this machine; {STAND_IN}=1 uses a CPU device instead")
+
+
+@pytest.fixture(scope="session")
+def compiler(tmp_path_factory):
+    """The command of the C++ compiler. Kernels go to a cache folder of this run's own."""
+    command = shlex.split(os.environ.get("CXX", "c++"))
+    if not shutil.which(command[0]):
+        pytest.skip(f"needs a C++ compiler, and {command[0]} is not on PATH")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield command
 
 
 @pytest.fixture

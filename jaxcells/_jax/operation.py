@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxcells._jax import kernel
 from jaxcells._jax.arguments import replaced
-from jaxcells._jax.jaxprs import primitives
+from jaxcells._jax.jaxprs import equations, primitives
 from jaxcells._jax.values import PyTree
 
 Arrays: TypeAlias = Sequence[Array]
@@ -47,7 +47,9 @@ class Operation(ABC):
     def __call__(self, *args: Array) -> PyTree:
         with jax.default_matmul_precision("highest"):
             jaxpr, shapes = jax.make_jaxpr(lambda *args: self.run(*args), return_shape=True)(*args)
-        results = _primitive.bind(*args, traced=_Traced(self, jaxpr))
+        # What JAX must be shown of the trace; see `platforms`.
+        shown = next((e.params["shown"] for e in equations(jaxpr) if e.params.get("shown")), ())
+        results = _primitive.bind(*args, traced=_Traced(self, jaxpr), shown=shown)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def __repr__(self) -> str:
@@ -121,23 +123,23 @@ def _check_forward_mode(jaxpr: Any) -> None:
         )
 
 
-def _evaluate(*args: Array, traced: _Traced) -> Arrays:
+def _evaluate(*args: Array, traced: _Traced, shown: Any) -> Arrays:
     _check_forward_mode(traced.jaxpr)
     return jaxpr_as_fun(traced.jaxpr)(*args)
 
 
-def _lower(context: Any, *args: Any, traced: _Traced) -> Any:
+def _lower(context: Any, *args: Any, traced: _Traced, shown: Any) -> Any:
     _check_forward_mode(traced.jaxpr)
     if kernel.on_one_cpu(context) and (function := traced.operation.on_one_cpu(*context.avals_in)):
         return mlir.lower_fun(function, multiple_results=True)(context, *args)
     return kernel.lower(context, jaxpr_as_fun(traced.jaxpr), traced.jaxpr, *args)
 
 
-def _types(*args: Any, traced: _Traced) -> tuple[Any, Any]:
+def _types(*args: Any, traced: _Traced, shown: Any) -> tuple[Any, Any]:
     return traced.jaxpr.out_avals, traced.jaxpr.effects
 
 
-def _jvp(primals: Arrays, tangents: Any, *, traced: _Traced) -> tuple[Any, Any]:
+def _jvp(primals: Arrays, tangents: Any, *, traced: _Traced, shown: Any) -> tuple[Any, Any]:
     given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
     results, perturbed = traced.operation.jvp(primals, given)
     results = jax.tree.leaves(results)
@@ -145,7 +147,7 @@ def _jvp(primals: Arrays, tangents: Any, *, traced: _Traced) -> tuple[Any, Any]:
     return results, [*perturbed, *zeros]
 
 
-def _transpose(cotangents: Any, *args: Any, traced: _Traced) -> Tangents:
+def _transpose(cotangents: Any, *args: Any, traced: _Traced, shown: Any) -> Tangents:
     operation: Linear = traced.operation
     fixed, linear = args[: operation.fixed], args[operation.fixed :]
     transposed = Linear(operation.backward, operation.forward, operation.fixed)
@@ -156,9 +158,13 @@ def _transpose(cotangents: Any, *args: Any, traced: _Traced) -> Tangents:
     return [None] * len(fixed) + wanted
 
 
-def _batch(axis: Any, args: Arrays, dims: Any, *, traced: _Traced) -> tuple[Arrays, Any]:
+def _batch(
+    axis: Any, args: Arrays, dims: Any, *, traced: _Traced, shown: Any
+) -> tuple[Arrays, Any]:
     if all(dim is None for dim in dims):
-        return _primitive.bind(*args, traced=traced), [None] * len(traced.jaxpr.out_avals)
+        return _primitive.bind(*args, traced=traced, shown=shown), [None] * len(
+            traced.jaxpr.out_avals
+        )
     _check_forward_mode(traced.jaxpr)
     args = [a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(args, dims, strict=True)]
     results = jax.tree.leaves(

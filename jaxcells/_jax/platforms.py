@@ -3,6 +3,7 @@
 `lax.platform_dependent` traces every branch. Here a branch may need a compiler that is missing.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxcells._jax.values import PyTree
+from jaxcells._jax.jaxprs import opened
+from jaxcells._jax.values import PyTree, apart
 
 _primitive = Primitive("jaxcells_on_platform")
 _primitive.multiple_results = True
@@ -49,10 +51,26 @@ def over_samples(
         return lambda *args: jax.tree.leaves(function(*jax.tree.unflatten(structure, args)))
 
     counts = len(jax.tree.leaves(shared)), len(jax.tree.leaves(like[0]))
-    return result.unflatten(_primitive.bind(*args, choose=flat, types=types, counts=counts))
+    found = _primitive.bind(*args, choose=flat, types=types, counts=counts, shown=_witness())
+    return jax.tree.unflatten(result, found)
 
 
-def _lower(context: Any, *args: Any, choose: Any, types: Any, counts: tuple[int, int]) -> Any:
+@functools.cache
+def _witness() -> tuple[Any, ...]:
+    """A jaxpr that tells JAX, before it lowers a program, that partitioning needs the devices."""
+    like = jax.ShapeDtypeStruct((1,), "float32")
+    function = _partitioned(lambda x: [x], [like], [like], 0, 0)
+    return (opened(apart(jax.make_jaxpr(function), like)),)
+
+
+def _evaluate(*args: Array, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_primitive.bind, **params))(*args)
+
+
+def _lower(
+    context: Any, *args: Any, choose: Any, types: Any, counts: tuple[int, int], shown: Any
+) -> Any:
     module = context.module_context
     function = choose(tuple(module.platforms))
     if getattr(module.axis_context, "num_devices", 1) > 1:
@@ -74,13 +92,13 @@ def _partitioned(
     function: Callable[..., list[Array]], given: Any, types: Any, shared: int, sums: int
 ) -> Callable[..., Sequence[Array]]:
     def partition(mesh: Any, args: Any, _: Any) -> Any:
-        specs = (getattr(arg.sharding, "spec", ()) for arg in args[shared:])
+        specs: Any = (getattr(arg.sharding, "spec", ()) for arg in args[shared:])
         axes = next((spec[0] for spec in specs if len(spec) and spec[0]), None)
 
         def local(*args: Array) -> tuple[Array, ...]:
             results = function(*args)
             totals = jax.lax.psum(results[:sums], axes) if axes else results[:sums]
-            return *totals, *results[sums:]
+            return tuple(totals) + tuple(results[sums:])
 
         def shardings(count: int, whole: int) -> tuple[NamedSharding, ...]:
             return tuple(NamedSharding(mesh, P() if i < whole else P(axes)) for i in range(count))
@@ -106,8 +124,6 @@ def _partitioned(
     return wrapped
 
 
-_primitive.def_impl(
-    lambda *args, **params: jax.jit(lambda *a: _primitive.bind(*a, **params))(*args)
-)
+_primitive.def_impl(_evaluate)
 _primitive.def_abstract_eval(lambda *args, types, **_: types)
 mlir.register_lowering(_primitive, _lower)

@@ -10,8 +10,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from jaxcells._jax.jaxprs import bind, expanded, opened
 
@@ -123,7 +123,7 @@ class Terms:
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
 
         def read(var: Any) -> Any:
-            return np.asarray(var.val, var.aval.dtype) if isinstance(var, Literal) else values[var]
+            return np.asarray(var.val, var.aval.dtype) if hasattr(var, "val") else values[var]
 
         for eqn in jaxpr.eqns:
             outs = self._apply(eqn, list(map(read, eqn.invars)), sums)
@@ -136,6 +136,9 @@ class Terms:
             raise NotUnitwise(f"has a side effect, in {name}")
         if name in _SAME:
             return args
+        if name == "custom_jvp_call" and _is_gaussian(params["call_jaxpr"]):
+            x = self._lifted(args[0])
+            return [self._each("exp", self._each("neg", self._each("mul", x, x)))]
         if name in _CALLS:
             return self._call(params.get("jaxpr") or params["call_jaxpr"], args, sums)
         if "_prim" in params:
@@ -165,7 +168,7 @@ class Terms:
         if eqn.primitive.name in _MOVES:
             moved = _moved(eqn, shaped)
         else:  # In the operands' own dtype, which a fill value has too.
-            found = bind(eqn, *(p.astype(np.float32) for p in shaped), *indices)
+            found = bind(eqn, *(jnp.asarray(p, np.float32) for p in shaped), *indices)
             if np.isnan(found).any():
                 raise NotUnitwise("has an index that is out of range")
             moved = [np.asarray(p).astype(int) for p in found]
@@ -197,6 +200,12 @@ class Terms:
                 return each("min", each("max", x, args[1]), args[2])
             case "round":
                 return each("round_even" if params["rounding_method"] else "round_away", x)
+            case "polynomial":
+                return functools.reduce(lambda p, c: each("add", each("mul", p, x), c), args[:0:-1])
+            case "log2":
+                return each("div", each("log", x), self._lifted(np.array(np.log(2))))
+            case "one_minus_square":
+                return each("mul", each("add", one, x), each("sub", one, x))
             case "square" | "integer_pow":
                 power = params.get("y", 2)
                 product = functools.reduce(
@@ -248,6 +257,12 @@ class Terms:
         ]
         unit = np.where(even[:, None], ANY_UNIT, np.arange(width))
         return Entries(np.repeat(numbers, width).reshape(value.shape), unit.reshape(value.shape))
+
+
+def _is_gaussian(jaxpr: Any) -> bool:
+    """Whether this is exp(−x²) in the slope of `erf`, which from jax 0.12.2 works on the bits."""
+    source = opened(jaxpr).debug_info.func_src_info
+    return source.startswith("exp_neg_sq at ") and "_src" in source
 
 
 def _moved(eqn: Any, args: list[np.ndarray]) -> list[np.ndarray]:

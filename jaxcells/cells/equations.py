@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -52,13 +52,13 @@ def unit_equations(
     size: int,
 ) -> UnitEquations:
     """For params and a state of these shapes. Raises `NotUnitwise` if there are none."""
-    leaves, structure = jax.tree.flatten(params)
-    parts, state_structure = jax.tree.flatten(state)
+    leaves, parts = jax.tree.leaves(params), jax.tree.leaves(state)
+    structure = jax.tree.structure((params, state))
     if any(part.shape != (size,) for part in parts):
         raise NotUnitwise("has a state without exactly one value for each unit")
 
-    def flat(leaves: list[Array], parts: list[Array], *drives: Array) -> list[Array]:
-        after = update(structure.unflatten(leaves), state_structure.unflatten(parts), *drives)
+    def flat(leaves: Sequence[Array], parts: list[Array], *drives: Array) -> list[Array]:
+        after = update(*jax.tree.unflatten(structure, [*leaves, *parts]), *drives)
         return [jnp.asarray(part, jnp.float32) for part in jax.tree.leaves(after)]
 
     drive = jax.ShapeDtypeStruct((gates * size,), jnp.float32)

@@ -53,7 +53,7 @@ class GatedCell(Extensible):
         """One sample's new state, given `weight_ih @ x + bias_ih` and `weight_hh @ h + bias_hh`."""
 
     @property
-    def _state_type(self) -> Any:  # type: ignore[override]
+    def _state_type(self) -> Any:
         return self._defined("state_type")
 
     @property

@@ -18,6 +18,7 @@ from jaxcells._jax.operation import Arrays, Axes, Linear, LinearMap, Operation, 
 from jaxcells._jax.platforms import over_samples
 from jaxcells._jax.values import apart
 from jaxcells.cells.equations import UnitEquations
+from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import Params, PyTree
 from jaxcells.fused import build, cpu, cuda
 from jaxcells.fused.backend import Backend, Options, Outputs, Record, Samples, Target, Weights
@@ -120,10 +121,8 @@ class _Forward(_Native):
 
     def vmap(self, args: Arrays, axes: Axes) -> PyTree:
         shared = self.structure.children()[0].num_leaves
-        if 0 in axes[:shared]:
-            return super().vmap(args, axes)
         count = len(args[axes.index(0)])
-        if not count:
+        if 0 in axes[:shared] or not count:
             return super().vmap(args, axes)
         samples = (
             arg if axis == 0 else jnp.broadcast_to(arg, (count, *arg.shape))
@@ -157,7 +156,7 @@ def _weights(job: Job, params: Params) -> Weights:
         params["weight_ih"].reshape(len(from_x), size, -1),
         params["weight_hh"].reshape(len(from_x), size, -1),
         jnp.stack(bias),
-        job.equations.unit_rows(params),
+        vary(job.equations.unit_rows(params), varying_axes(params)),
     )
 
 
@@ -187,15 +186,16 @@ def _compare(job: Job, platform: str) -> None:
         ) from None
     rng, cell, parts = np.random.default_rng(0), job.cell, len(job.equations.next)
 
-    def drawn(*shape: int) -> np.ndarray:
+    def drawn(*shape: int) -> Any:
         return rng.uniform(0.1, 0.9, shape).astype(np.float32)
 
-    size, keep = cell.hidden_size, np.array([[1, 1, 1], [1, 0, 1]], bool)
+    size = cell.hidden_size
+    masks: Any = np.array([[[1, 1, 1], [1, 0, 1]], [[0, 1, 0], [0, 0, 1]]], bool)  # keep, reset
     shapes = jax.eval_shape(lambda: cell.init(jax.random.key(0), jnp.float32))
     params = jax.tree.map(lambda like: drawn(*like.shape), shapes)
     for name in ("weight_ih", "weight_hh"):
         params[name] = (params[name] - 0.5) / params[name].shape[1] ** 0.5
-    xs = drawn(2, 3, cell.input_size) * keep[..., None]
+    xs = drawn(2, 3, cell.input_size) * masks[0, ..., None]
     inputs = params, xs, drawn(2, parts, size), drawn(2, parts, size)
     cotangents = Outputs(drawn(2, 3, size), drawn(2, parts, size))
 
@@ -203,8 +203,7 @@ def _compare(job: Job, platform: str) -> None:
     @jax.default_matmul_precision("highest")
     def both(inputs: PyTree) -> list[PyTree]:
         def by(way: Callable[..., Outputs]) -> PyTree:
-            reset = np.eye(2, 3, 1, bool)
-            found, pullback = jax.vjp(lambda p, *s: way(p, Samples(*s, keep, reset)), *inputs)
+            found, pullback = jax.vjp(lambda p, *s: way(p, Samples(*s, *masks)), *inputs)
             return found, pullback(cotangents)
 
         return [by(functools.partial(run, job)), by(job.scan)]

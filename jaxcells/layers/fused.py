@@ -40,10 +40,9 @@ def fused(
 
     def by_scan(params: Params, samples: Samples) -> Outputs:
         first, initial = (None if s is None else _parts(structure, s) for s in samples[1:3])
-        each = jax.tree.map(lambda a: a.swapaxes(0, 1), (samples.xs, samples.keep, samples.reset))
-        last, ys = scan(
-            Sweep(cell, (), params, initial, {}), first, Steps(*each, {}), reverse, checkpoint
-        )
+        each = Steps(samples.xs, samples.keep, samples.reset, {})
+        each = jax.tree.map(lambda a: a.swapaxes(0, 1), each)
+        last, ys = scan(Sweep(cell, (), params, initial, {}), first, each, reverse, checkpoint)
         return Outputs(ys.swapaxes(0, 1), _stacked(last))
 
     def flat(params: Params, samples: Samples) -> Outputs:

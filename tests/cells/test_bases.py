@@ -63,6 +63,7 @@ UPDATES = {
     "moved and moved back": (lambda z, h: jnp.sin(z[::-1] * h[::-1])[::-1], None),
     "stacked": (lambda z, h: jnp.stack([z, h * z]).sum(0), None),
     "constants": (lambda z, h: z * jnp.arange(4) + h, None),
+    "special": (lambda z, h: jax.nn.gelu(z, False) * jnp.sinc(h) + jnp.log2(1 + z * z), None),
     "softmax": (lambda z, h: jax.nn.softmax(z), "uses reduce_max"),
     "mean": (lambda z, h: z - z.mean(), "combines the values of different units"),
     "roll": (lambda z, h: jnp.roll(z, 1), "moves values from one unit to another"),

@@ -1,0 +1,170 @@
+"""`fused=True` against the scan, under every transformation."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxcells as jc
+from jaxcells.testing.trial import quick_jit
+from tests.fused.cells import (
+    CELLS,
+    Janet,
+    assert_close,
+    compare,
+    drawn,
+    random_case,
+    value_and_gradient,
+)
+
+RNG = np.random.default_rng(0)
+FUSED, SCAN = (jc.Recurrence(jc.LSTMCell(3, 5), fused=flag) for flag in (True, False))
+PARAMS = drawn(RNG, jax.eval_shape(SCAN.init, jax.random.key(0)), 0.5)
+XS = RNG.normal(size=(4, 6, 3)).astype(np.float32)
+LENGTHS = np.array([6, 0, 3, 5])
+
+
+def loss(layer, params, xs):
+    ys, state = layer(params, None, xs)
+    return jnp.sin(ys).sum() + (state.c**2).sum()
+
+
+def native_calls(text):
+    return text.count("custom_call @jaxcells")
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", CELLS)
+def test_random_sizes_masks_and_options(name, seed):
+    compare(*random_case(np.random.default_rng([seed, len(name)]), CELLS[name]))
+
+
+@pytest.mark.parametrize("shape", [(0, 6, 3), (4, 0, 3), (6, 3), (2, 3, 6, 3)])
+def test_empty_and_other_batches(shape):
+    compare(FUSED, (PARAMS, None, np.ones(shape, np.float32)), {})
+
+
+def test_both_directions():
+    layer = jc.Bidirectional(jc.LSTMCell(3, 5, peephole=True), Janet(3, 2), fused=True)
+    params, _ = jc.setup(jax.random.key(0), layer)
+    compare(layer, (params, None, XS), {"lengths": LENGTHS, "resets": XS[..., 0] > 0.5})
+
+
+def test_a_gradient_is_two_native_calls_and_no_loop():
+    text = jax.jit(jax.grad(loss, 1), static_argnums=0).lower(FUSED, PARAMS, XS).as_text()
+    assert native_calls(text) == 2 and "while" not in text
+
+
+def stacked(params):
+    return jax.tree.map(lambda leaf: jnp.stack([leaf, -leaf]), params)
+
+
+TRANSFORMS = {
+    "jvp": lambda f: jax.jvp(f, (PARAMS, XS), (PARAMS, XS)),
+    "hessian": lambda f: jax.hessian(lambda b: f(PARAMS | {"bias_hh": b}, XS))(PARAMS["bias_hh"]),
+    "grad of grad": lambda f: jax.grad(lambda p: (jax.grad(f, 1)(p, XS) ** 2).sum())(PARAMS),
+    "grad of vmap": lambda f: jax.grad(lambda p: jax.vmap(f, (None, 0))(p, XS).sum())(PARAMS),
+    "vmap of grad": lambda f: jax.vmap(jax.grad(f), (None, 0))(PARAMS, XS),
+    "an ensemble": lambda f: jax.vmap(jax.value_and_grad(f), (0, None))(stacked(PARAMS), XS),
+    "checkpoint": lambda f: jax.grad(jax.checkpoint(f))(PARAMS, XS),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms(name):
+    def under(layer):
+        return TRANSFORMS[name](lambda params, xs: loss(layer, params, xs))
+
+    assert_close(*quick_jit(lambda: (under(FUSED), under(SCAN)))())
+
+
+def test_without_jit_and_with_x64(x64):
+    with jax.disable_jit():
+        got = jax.grad(loss, 1)(FUSED, PARAMS, XS)
+    assert_close(got, jax.jit(jax.grad(loss, 1), static_argnums=0)(SCAN, PARAMS, XS))
+
+
+@pytest.mark.parametrize("kind", ["automatic", "explicit", "manual"])
+def test_a_sharded_batch_is_not_gathered(kind):
+    axis = AxisType.Explicit if kind == "explicit" else AxisType.Auto
+    mesh = jax.make_mesh((4,), ("batch",), axis_types=(axis,))
+
+    def outputs(params, xs, lengths, layer=FUSED):
+        return layer(params, None, xs, lengths=lengths)[0]
+
+    def gradient(function):
+        return jax.grad(lambda *a: (jnp.sin(ys := function(*a)).sum(), ys), (0, 1), has_aux=True)
+
+    expected = quick_jit(gradient(lambda *a: outputs(*a, SCAN)))(PARAMS, XS, LENGTHS)
+    if kind == "manual":
+        specs = {"in_specs": (P(), P("batch"), P("batch")), "out_specs": P("batch")}
+        outputs = jax.shard_map(outputs, mesh=mesh, **specs)
+    args = PARAMS, *jax.device_put((XS, LENGTHS), NamedSharding(mesh, P("batch")))
+    with jax.set_mesh(mesh):
+        program = jax.jit(gradient(outputs)).lower(*args).compile()
+        got = program(*args)
+    assert "all-gather" not in program.as_text() and "jaxcells" in program.as_text()
+    assert got[1].sharding.shard_shape(got[1].shape)[0] == 1
+    assert_close(jax.device_get(got), expected)
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_nan_and_infinity_spread_as_in_the_scan(name):
+    layer = jc.Recurrence(CELLS[name](3, 5), fused=True)
+    params, _ = jc.setup(jax.random.key(0), layer)
+    layers = layer, dataclasses.replace(layer, fused=False)
+    context = {"lengths": LENGTHS, "resets": np.eye(4, 6, 4, bool)}
+    both = quick_jit(lambda inputs: [value_and_gradient(each, context)(inputs) for each in layers])
+    for value in (np.nan, np.inf, -np.inf):
+        for place in [(0, 1, 0), (2, 1, 2), (2, 4, 0)]:  # Before a reset, kept, and dropped.
+            xs = XS.copy()
+            xs[place] = value
+            assert_close(*both((params, None, xs)))
+        assert_close(*both((params | {"bias_hh": params["bias_hh"].at[6].set(value)}, None, XS)))
+
+
+def test_a_gradient_needs_no_more_memory_than_the_scans_and_less_with_checkpoint():
+    cell, xs = jc.LSTMCell(16, 64), jnp.zeros((32, 200, 16))
+
+    def memory(**options):
+        gradient = jax.jit(jax.grad(lambda p: loss(jc.Recurrence(cell, **options), p, xs)))
+        program = gradient.lower(jax.eval_shape(cell.init, jax.random.key(0))).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    assert 1.5 * memory(fused=True, checkpoint=True) < memory(fused=True) <= memory()
+
+
+class Stepping(jc.GRUCell):
+    def step(self, params, state, x):
+        return super().step(params, state, 2 * x)
+
+
+@pytest.mark.parametrize(
+    ("cell", "reason"),
+    [
+        (jc.MGUCell(3, 5), "not a GatedCell"),
+        (jc.Chain(jc.GRUCell(3, 5), jc.GRUCell(5, 5)), "not a GatedCell"),
+        (Stepping(3, 5), "a step or a __call__ of its own"),
+        (jc.LSTMCell(3, 5, proj_size=2), "one value for each unit"),
+        (jc.GRUCell(3, 5, reset_after=False), "uses dot_general"),
+        (jc.RNNCell(3, 5, activation=jax.scipy.special.gammaln), "uses lgamma"),
+    ],
+    ids=range(6),
+)
+@pytest.mark.parametrize("layer", [jc.Recurrence, jc.Bidirectional])
+def test_a_cell_that_cannot_be_fused_is_refused_with_the_reason(layer, cell, reason):
+    with pytest.raises(ValueError, match=f"fused=True cannot take.*{reason}"):
+        layer(cell, fused=True)
+
+
+def test_other_refusals(x64):
+    with pytest.raises(ValueError, match="both fused and parallel"):
+        dataclasses.replace(FUSED, parallel=True)
+    with pytest.raises(ValueError, match="expected float32.*float64"):
+        FUSED(PARAMS, None, XS.astype(np.float64))
+    with pytest.raises(ValueError, match="got a program for tpu"):
+        jax.jit(FUSED).trace(PARAMS, None, XS).lower(lowering_platforms=("tpu",))
