@@ -1,6 +1,6 @@
-// The way back, in rounds of a few steps. In a round, the threads first share the samples, and leave
-// the gradients of their drives in a row for each sample and step. Then they share the weights, and
-// add those rows to their gradients. So no sum depends on the number of threads.
+// The way back, in rounds of a few steps. In a round, the threads first share the samples, and
+// leave the gradients of their drives in a row for each sample and step. Then they share the
+// weights, and add those rows to their gradients. So no sum depends on the number of threads.
 #pragma once
 
 #include "cpu_sweep.h"
@@ -149,7 +149,9 @@ class Backward : Sweep {
     for (int d = 0; d < DRIVES; ++d) clear(drives + d * padded + size, padded - size);
   }
 
-  static JC_INLINE void add_to(float* sum, Floats term) { simd::store(sum, simd::load(sum) + term); }
+  static JC_INLINE void add_to(float* sum, Floats term) {
+    simd::store(sum, simd::load(sum) + term);
+  }
 
   void add_to_weights(threads::Pool& pool, Round round) const {
     const int64_t panels = ceil_div(GATES * padded, PANEL), pieces_of_h = panels * of_h_.blocks();

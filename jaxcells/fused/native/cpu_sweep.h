@@ -101,7 +101,9 @@ struct Lanes {
 
   template <int ROWS>
   JC_INLINE void load(Floats* values, const float* from, int64_t stride) const {
-    JC_UNROLL for (int i = 0; i < ROWS; ++i) values[i] = simd::load(from + i * stride + unit, count);
+    JC_UNROLL for (int i = 0; i < ROWS; ++i) {
+      values[i] = simd::load(from + i * stride + unit, count);
+    }
   }
 
   template <int ROWS>
