@@ -1,4 +1,4 @@
-"""On a GPU: sequences beside cuDNN and Flax, `parallel=True`, and solves beside Diffrax."""
+"""On a GPU: fused and scanned sequences beside cuDNN, `parallel=True`, solves beside Diffrax."""
 
 import argparse
 import importlib.util
@@ -12,6 +12,18 @@ import jax
 
 from benchmarks import parallel, timing
 
+# Batch, T, input, hidden. A fused kernel gives each sample a multiprocessor, and keeps an LSTM's
+# recurrent weights there up to 128 units. So the last three show one sample, more samples than
+# multiprocessors, and weights that do not fit.
+SHAPES = (
+    (32, 200, 16, 32),
+    (32, 200, 16, 64),
+    (32, 200, 32, 128),
+    (1, 1000, 8, 32),
+    (512, 100, 32, 128),
+    (64, 100, 128, 256),
+)
+
 
 def compare_sequences(small, budget):
     import torch
@@ -23,8 +35,8 @@ def compare_sequences(small, budget):
         if not (torch.cuda.is_available() and torch.backends.cudnn.is_available()):
             sys.exit(f"Expected PyTorch to find the GPU and cuDNN; {torch.__version__} does not.")
         library = f"cuDNN {torch.backends.cudnn.version()} on {torch.cuda.get_device_name()}"
-    print(f"\n## Sequences, beside Flax and {library}\n", flush=True)
-    cases = [(kind, shape) for kind in sequences.CELLS for shape in sequences.SHAPES]
+    print(f"\n## Sequences, fused and as a scan, beside Flax and {library}\n", flush=True)
+    cases = [(kind, shape) for kind in sequences.CELLS for shape in SHAPES]
     if small:
         cases = [("GRU", (2, 10, 3, 4))]
     rows = [row for case in cases for row in sequences.compare(*case, budget)]
