@@ -1,26 +1,50 @@
-"""An LSTM and a GRU over a sequence, beside Flax and PyTorch, in float32."""
+"""Cells over a sequence, fused and as a scan, beside Flax and PyTorch, in float32."""
 
 import argparse
 import functools
+import sys
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 
 import jaxcells as jc
-from benchmarks import timing
+from benchmarks import kernels, timing
 from benchmarks.flax_weights import flax_variables
 
-SHAPES = ((1, 1000, 8, 32), (32, 200, 16, 64), (64, 100, 128, 256))  # batch, T, input, hidden
-CELLS = {"LSTM": jc.LSTMCell, "GRU": jc.GRUCell}
+
+class Janet(jc.GatedCell):
+    """A cell of one's own, which neither peer has."""
+
+    gates = 2
+
+    def update(self, params, state, from_x, from_h):
+        s, c = jnp.split(from_x + from_h, 2)
+        return jax.nn.sigmoid(s) * state + (1 - jax.nn.sigmoid(s - 1)) * jnp.tanh(c)
+
+
+# Batch, T, input, hidden.
+SHAPES = ((1, 1000, 8, 32), (32, 200, 16, 64), (8, 500, 32, 128), (64, 100, 128, 256))
+CELLS = {"LSTM": jc.LSTMCell, "GRU": jc.GRUCell, "JANET": Janet}
+PEERS_HAVE = ("LSTM", "GRU")
+# Our ways to run a cell: the options that are on, and the programs that are timed.
+WAYS = {
+    (): ("forward", "gradient", "jvp"),
+    ("checkpoint",): ("gradient",),
+    ("fused",): ("forward", "gradient"),
+    ("fused", "checkpoint"): ("gradient",),
+}
 HEADER = (
     "cell (batch, T, in, hidden)",
     "",
     "ms",
     "speed over Flax",
     "over PyTorch",
+    "over the scan",
     "memory over Flax",
+    "over the scan",
 )
 
 
@@ -91,38 +115,88 @@ def compare(kind, shape, budget):
     # On a GPU, products are in TF32 by default.
     device, atol = ("cuda", 5e-3) if jax.default_backend() == "gpu" else ("cpu", 1e-4)
     cell, params, xs = model(kind, shape)
-    calls = {("torch", task): call for task, call in by_torch(kind, params, xs, device).items()}
-    flax, memory = list(by_flax(kind, params)), {}
-    saving = {"gradient": by_jaxcells(cell, checkpoint=True)["gradient"]}
-    for name, tasks, given in [
-        ("ours", by_jaxcells(cell), params),
-        ("saving", saving, params),
-        *flax,
-    ]:
-        for task, function in tasks.items():
-            calls[name, task], memory[name, task] = compiled(function, given, xs)
+    calls, memory, flax = {}, {}, []
+    for way, tasks in WAYS.items():
+        functions = by_jaxcells(cell, **dict.fromkeys(way, True))
+        try:
+            for task in tasks:
+                calls[way, task], memory[way, task] = compiled(functions[task], params, xs)
+        except ValueError as error:
+            if "fused" not in way:
+                raise
+            print(f"{kind} {shape}: left out {' with '.join(way)}. {error}", file=sys.stderr)
+    ours = list(calls)
+    expected, slope = calls[(), "forward"](), calls[(), "gradient"]()["weight_hh"]
+    if kind in PEERS_HAVE:
+        calls |= {("torch", task): f for task, f in by_torch(kind, params, xs, device).items()}
+        expected = calls["torch", "forward"]().cpu().numpy()
+        slope = calls["torch", "gradient"]()[1].cpu().numpy()
+        for name, functions, given in by_flax(kind, params):
+            flax.append(name)
+            for task, function in functions.items():
+                calls[name, task], memory[name, task] = compiled(function, given, xs)
 
-    names = [name for name, *_ in flax]
-    expected = calls["torch", "forward"]().cpu().numpy()
-    for name in ("ours", *names):
-        np.testing.assert_allclose(calls[name, "forward"](), expected, atol=atol)
-    expected = calls["torch", "gradient"]()[1].cpu().numpy()
-    for name in ("ours", "saving"):
-        got = calls[name, "gradient"]()["weight_hh"]
-        np.testing.assert_allclose(got, expected, atol=10 * atol * np.abs(expected).max())
+    for name, task in memory:
+        if task == "forward":
+            np.testing.assert_allclose(calls[name, task](), expected, atol=atol)
+        elif task == "gradient" and name not in flax:
+            got = calls[name, task]()["weight_hh"]
+            np.testing.assert_allclose(got, slope, atol=10 * atol * np.abs(slope).max())
 
     seconds = medians_by_library(calls, budget)
-    for ours, task in (key for key in calls if key[0] in ("ours", "saving")):
-        time, best = seconds[ours, task], min(names, key=lambda name: seconds[name, task])
-        least = min(memory[name, task] for name in names)
+
+    def speed_over(names, way, task):
+        times = [seconds[name, task] for name in names if (name, task) in seconds]
+        return f"{min(times) / seconds[way, task]:.2f}×" if times else ""
+
+    def memory_over(names, way, task):
+        if task != "gradient" or not names:
+            return ""
+        return f"{memory[way, task] / min(memory[name, task] for name in names):.3f}"
+
+    for way, task in ours:
+        scan = [()] if way else []
         yield (
             f"{kind} {shape}",
-            task + ", `checkpoint`" * (ours == "saving"),
-            timing.milliseconds(time),
-            f"{seconds[best, task] / time:.2f}×",
-            f"{seconds['torch', task] / time:.2f}×" if ("torch", task) in seconds else "",
-            f"{memory[ours, task] / least:.3f}" if task == "gradient" else "",
+            ", ".join([task, *(f"`{option}`" for option in way)]),
+            timing.milliseconds(seconds[way, task]),
+            *(speed_over(names, way, task) for names in (flax, ["torch"], scan)),
+            *(memory_over(names, way, task) for names in (flax, scan)),
         )
+
+
+def share_of_peak(kind, shape, budget):
+    """The fused kernel's rate in its matrix products, beside that of a loop of multiply-adds."""
+    cell, params, xs = model(kind, shape)
+    of_x, of_h = (2 * shape[0] * shape[1] * params[f"weight_{n}"].size for n in ("ih", "hh"))
+    operations = {"forward": of_x + of_h, "gradient": 2 * of_x + 3 * of_h}
+    functions = by_jaxcells(cell, fused=True)
+    calls = {task: compiled(functions[task], params, xs)[0] for task in operations}
+    with kernels.multiply_adds() as (calls["peak"], count):
+        seconds = timing.medians(calls, budget=budget)
+    peak = count / seconds["peak"]
+    for task, count in operations.items():
+        rate = count / seconds[task]
+        yield (
+            f"{kind} {shape}",
+            task,
+            f"{rate / 1e9:.0f}",
+            f"{peak / 1e9:.0f}",
+            f"{rate / peak:.0%}",
+        )
+
+
+def first_use(kind):
+    """The seconds to compile a gradient: fused and new, fused from the cache, and as a scan."""
+    cell, params, xs = model(kind, SHAPES[1])
+
+    def seconds(fused):
+        return timing.compile_seconds(by_jaxcells(cell, fused=fused)["gradient"], params, xs)
+
+    with kernels.empty_cache() as unload:
+        new = seconds(True)
+        unload()
+        return kind, *(f"{time:.2f}" for time in (new, seconds(True), seconds(False)))
 
 
 def scaling(kind, steps, budget):
@@ -150,6 +224,12 @@ def main():
         row for kind in options.cells for s in SHAPES for row in compare(kind, s, options.budget)
     ]
     print(timing.table(HEADER, rows), end="\n\n")
+    if jax.default_backend() == "cpu":
+        budget = options.budget / 2
+        rows = [row for kind in options.cells for row in share_of_peak(kind, SHAPES[-1], budget)]
+        print(timing.table(("fused", "", "GFLOP/s", "peak", "share of peak"), rows), end="\n\n")
+        header = "seconds to compile a gradient", "fused, first use", "from the cache", "scan"
+        print(timing.table(header, map(first_use, options.cells)), end="\n\n")
     rows = [scaling(kind, T, options.budget / 3) for kind in options.cells for T in (200, 1000)]
     print(
         timing.table(("gradient at ten times the length", "time", "memory", "compile time"), rows)
