@@ -60,9 +60,13 @@ def test_values_gradients_and_a_jvp(device):
     check(device, jc.Recurrence(jc.LSTMCell(2, 128)), (3, 5, 2), forward_mode=True)
 
 
-def test_masks_resets_and_every_option(device):
+def test_lengths_and_resets(device):
+    check(device, jc.Recurrence(jc.LSTMCell(2, 128)), (3, 5, 2), PADDED)
+
+
+def test_split_drives_and_own_params_with_every_option(card):
     layer = jc.Recurrence(CELLS["Awkward"](2, 37, train_state=True), reverse=True, checkpoint=True)
-    check(device, layer, (3, 5, 2), PADDED | {"mask": np.arange(15).reshape(3, 5) % 7 != 1})
+    check(card, layer, (3, 5, 2), PADDED | {"mask": np.arange(15).reshape(3, 5) % 7 != 1})
 
 
 @pytest.mark.parametrize("size", [1, 32, 33, 64, 65, 96, 97, 129, 256, 257, MAX_SIZE])
