@@ -23,6 +23,8 @@ from jaxcells.core.placement import cast, common_dtype, is_complex
 from jaxcells.core.types import Params, State
 from jaxcells.linalg.structured import UnitJacobian
 
+_AFFINE = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class GatedCell(Extensible):
@@ -115,7 +117,11 @@ def equations_of(cell: Any) -> UnitEquations | str:
     def read() -> UnitEquations:
         params = jax.eval_shape(lambda: cell.init(jax.random.key(0), jnp.float32))
         state = jax.eval_shape(cell.init_state, params)
-        return unit_equations(cell._update, params, state, cell._gates, cell.hidden_size)
+        gates, size = cell._gates, cell.hidden_size
+        rows = {params[name].shape[0] for name in _AFFINE if name in params}
+        if rows != {gates * size} or jax.tree.leaves(state)[0] is not _h(state):
+            raise NotUnitwise("is given other weights or another state than GatedCell makes")
+        return unit_equations(cell._update, params, state, gates, size)
 
     try:
         return apart(read)

@@ -152,6 +152,17 @@ class Backwards(NamedTuple):
     h: jax.Array
 
 
+def test_a_state_whose_first_part_is_not_h_has_no_closed_form():
+    class Own(jc.GatedCell):
+        def init_state(self, params):
+            return Backwards(jnp.zeros(4), jnp.zeros(4))
+
+        def update(self, params, state, from_x, from_h):
+            return Backwards(state.h, jnp.tanh(from_x + from_h))
+
+    assert "another state" in equations_of(Own(2, 4))
+
+
 @pytest.mark.parametrize(
     ("attributes", "message"),
     [({"gates": 0}, "gates"), ({"state_type": Backwards}, r"first field is h, got \('c', 'h'\)")],

@@ -40,7 +40,10 @@ class Awkward(jc.GatedCell):
 
     def update(self, params, state, from_x, from_h):
         (a, b, c), (d, e, f) = from_x.reshape(3, -1), from_h.reshape(3, -1)
-        keep, size = sigmoid(params["leak"]), params["leak"][0] / params["leak"][0]
+        keep, size = (
+            sigmoid(params["leak"]),
+            jax.lax.stop_gradient(params["leak"][0] / params["leak"][0]),
+        )
         fast = keep[0] * state.fast + jax.nn.softplus(a + d) * jnp.tanh(b * e) * size
         slow = keep[1] * state.slow + jnp.sin(c) * sigmoid(f * params["gain"])
         ramp = np.linspace(0.5, 1, self.hidden_size, dtype=np.float32)

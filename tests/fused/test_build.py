@@ -39,6 +39,7 @@ def outputs(fused=True):
     return jc.Recurrence(CELL, fused=fused)(*jc.setup(jax.random.key(0), CELL), XS)
 
 
+@pytest.mark.slow
 def test_an_entry_is_reused_and_a_damaged_one_is_rebuilt(new_process, tmp_path):
     expected = outputs(fused=False)
     assert new_process() == 0
@@ -69,6 +70,7 @@ def test_no_compiler(new_process, monkeypatch):
     assert np.isfinite(outputs(fused=False)[0]).all()
 
 
+@pytest.mark.slow
 def test_processes_may_race(tmp_path, pytestconfig):
     command = [sys.executable, "-c", f"from {__name__} import outputs; print(outputs()[0].sum())"]
     options = {"env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, "cwd": pytestconfig.rootpath}

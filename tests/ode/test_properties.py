@@ -14,7 +14,7 @@ import jaxcells as jc
 from jaxcells.testing.trial import quick_jit
 from tests.ode import generated
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.slow]
 
 RTOLS = 1e-4, 1e-7
 ATOL_SHARE = 1e-3  # atol / rtol in natural units, as for the defaults
