@@ -104,10 +104,10 @@ def backward(
     d_ih, d_hh = map(by_gate, (d_of_x, d_of_h), _gates(equations))
     d_bias = [(d_ih if drive.from_x else d_hh)[drive.gate, :, -1] for drive in equations.drives]
     d_units = jnp.pad(d_units.sum(0)[:, :size], ((0, len(w.units) - trained), (0, 0)))
-    d_initial = None if s.initial is None else d_initial[..., :size]
+    of_initial = None if s.initial is None else d_initial[..., :size]
     return (
         Weights(d_ih[..., :-1], d_hh[..., :-1], jnp.stack(d_bias), d_units),
-        Samples(_if_present(d_xs), d_state[..., :size], d_initial, None, None),
+        Samples(_if_present(d_xs), d_state[..., :size], of_initial, None, None),
     )
 
 
