@@ -3,6 +3,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 
 #include <atomic>
@@ -11,6 +12,22 @@
 #include "ffi.h"
 
 namespace threads {
+
+// Linux may wake a thread on the core of its waker, and leave it there for longer than a call takes.
+#ifdef __linux__
+inline int this_core() { return sched_getcpu(); }
+
+inline void move_off(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || core != this_core() || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+inline int this_core() { return -1; }
+inline void move_off(int) {}
+#endif
 
 // One loop. Whoever leaves it last deletes it, and that may be long after the call has returned.
 class Loop {
@@ -60,10 +77,12 @@ class Loop {
   static void help(void* data) {
     Loop* loop = static_cast<Loop*>(data);
     (void)loop->members_.load();  // Pairs with `invite`: a sanitiser cannot see into the pool.
+    if (loop->next_.load() < loop->count_) move_off(loop->callers_core_);
     loop->work();
     loop->leave();
   }
 
+  const int callers_core_ = this_core();
   const int64_t count_;
   const Body body_;
   const void* const context_;  // alive only while an item is unfinished
@@ -111,6 +130,7 @@ class Pool {
       return;
     }
     for (int64_t helper = 1; helper < threads; ++helper) loop->invite(call_);
+    sched_yield();  // So that a thread woken on this core can move off it.
     loop->work();
     loop->wait();
     loop->leave();
