@@ -12,7 +12,7 @@ def exported(base):
     return [
         value
         for value in (getattr(jc, name) for name in jc.__all__)
-        if inspect.isclass(value) and issubclass(value, base) and value is not base
+        if inspect.isclass(value) and issubclass(value, base) and not inspect.isabstract(value)
     ]
 
 
