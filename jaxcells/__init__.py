@@ -30,12 +30,16 @@ from jaxcells.continuous.ode_rnn import ODERNNCell
 from jaxcells.continuous.relaxation import Relaxation
 from jaxcells.core.cell import Cell
 from jaxcells.core.layer import Layer, setup
+from jaxcells.core.mapping import PerSample
 from jaxcells.layers.bidirectional import Bidirectional
 from jaxcells.layers.chain import Chain
 from jaxcells.layers.dense import Dense
 from jaxcells.layers.dropout import Dropout
 from jaxcells.layers.layer_norm import LayerNorm
+from jaxcells.layers.mixed_precision import MixedPrecision
 from jaxcells.layers.recurrence import Recurrence
+from jaxcells.layers.reset import reset_state
+from jaxcells.layers.rollout import rollout
 from jaxcells.linalg.jacobian import jacobian
 from jaxcells.linalg.kron import kron_matvec
 from jaxcells.ode.adjoint import InterpolatingAdjoint
@@ -86,10 +90,12 @@ __all__ = [
     "MLSTMCell",
     "MinGRUCell",
     "MinLSTMCell",
+    "MixedPrecision",
     "NeuralODE",
     "ODECell",
     "ODERNNCell",
     "Path",
+    "PerSample",
     "RNNCell",
     "Recurrence",
     "Relaxation",
@@ -106,6 +112,8 @@ __all__ = [
     "kron_matvec",
     "lyapunov_exponents",
     "ode_function",
+    "reset_state",
+    "rollout",
     "setup",
     "solve",
     "state_jacobian",

@@ -12,8 +12,9 @@ from jaxcells.core.calling import compiled
 from jaxcells.core.layer import Layer
 from jaxcells.core.placement import common_dtype, widened
 from jaxcells.core.stateful import input_for
-from jaxcells.core.types import Params, State
+from jaxcells.core.types import Params, PyTree, State
 from jaxcells.layers.checks import check_cell
+from jaxcells.layers.container import filled_in
 
 System: TypeAlias = Layer | Field
 
@@ -38,20 +39,19 @@ def start(
     cell: System, params: Params, state: State, x: Array, **context: Any
 ) -> tuple[State, Array]:
     """The checked, concrete state and the input, with the same batch axes."""
-    x = input_for(cell, params, _filled(state, jax.eval_shape(cell.init_state, params)), x)
+    x = input_for(cell, params, filled_in(state, jax.eval_shape(cell.init_state, params)), x)
     state = cell._start(params, state, x, **context)
     if not any(map(is_inexact, jax.tree.leaves(state))):
         raise TypeError(f"Expected a cell or a field with a floating state, got {cell!r}.")
     return state, x
 
 
-def at_least_float32(params: Params, x: Array) -> Array:
+def rank_of(cell: System, x: PyTree) -> int:
+    """The number of axes before those of one input."""
+    return len(cell._input_spec().axes(x))
+
+
+def at_least_float32(cell: System, params: Params, x: PyTree) -> PyTree:
     """`x` in a dtype that makes a call run in float32 or wider."""
-    return jnp.asarray(x, widened(common_dtype(params, x)))
-
-
-def _filled(state: State, initial: State) -> State:
-    """A chain's state, with the parts that were left as None taken from `initial`."""
-    if isinstance(state, dict) and isinstance(initial, dict):
-        return {name: _filled(state.get(name), part) for name, part in initial.items()}
-    return initial if state is None else state
+    x = jax.tree.map(jnp.asarray, x)
+    return cell._input_spec().converted(x, widened(common_dtype(params, x)))

@@ -8,12 +8,18 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax.values import is_inexact, is_traced
-from jaxcells.analysis.dynamics import System, at_least_float32, check_system, evaluate, start
+from jaxcells.analysis.dynamics import (
+    System,
+    at_least_float32,
+    check_system,
+    evaluate,
+    rank_of,
+    start,
+)
 from jaxcells.analysis.jacobian import state_jacobian
 from jaxcells.analysis.roots import Trial, descend
 from jaxcells.continuous.field import Field
 from jaxcells.core.calling import checked_context, compiled
-from jaxcells.core.checks import check_array
 from jaxcells.core.types import Params, State
 from jaxcells.linalg.coordinates import Coordinates
 
@@ -53,11 +59,14 @@ def fixed_points(
     """
     check_system("fixed_points", cell)
     _check_concrete((params, guesses, x, context))
-    check_array("fixed_points", "x", x)
-    if x.ndim != 1:
-        raise ValueError(f"fixed_points: expected one x of shape (input_size,), got {x.shape}.")
+    if cell._input_spec().checked_axes("fixed_points", x):
+        raise ValueError(
+            f"fixed_points: expected one x of shape (input_size,), got {jax.tree.map(np.shape, x)}."
+        )
     context = checked_context(cell, context)
-    states, trials, roots = _search(cell, params, guesses, at_least_float32(params, x), **context)
+    states, trials, roots = _search(
+        cell, params, guesses, at_least_float32(cell, params, x), **context
+    )
     _check_concrete(roots)  # Under `jit`, even concrete arguments give tracers.
 
     states, trials, roots = jax.device_get((states, trials, roots))
@@ -85,7 +94,7 @@ def _search(
     if not all(map(is_inexact, jax.tree.leaves(guesses))):
         dtypes = [str(leaf.dtype) for leaf in jax.tree.leaves(guesses)]
         raise TypeError(f"fixed_points: expected a floating or complex state, got {dtypes}.")
-    coordinates = Coordinates(guesses, xs.ndim - 1)
+    coordinates = Coordinates(guesses, rank_of(cell, xs))
     eps = float(jnp.finfo(coordinates.dtype).eps)
 
     def trial_at(point: Array) -> Trial:

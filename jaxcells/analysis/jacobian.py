@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.analysis.dynamics import System, check_system, evaluate, start
+from jaxcells.analysis.dynamics import System, check_system, evaluate, rank_of, start
 from jaxcells.continuous.field import Field
 from jaxcells.core.calling import checked_context, compiled
 from jaxcells.core.cell import Cell
-from jaxcells.core.checks import check_array
 from jaxcells.core.placement import common_dtype, place, real_dtype
 from jaxcells.core.types import Params, State
 from jaxcells.linalg.coordinates import Coordinates
@@ -33,7 +32,7 @@ def state_jacobian(cell: System, params: Params, state: State, x: Array, **conte
         as all real parts, then the imaginary parts. Integer parts of the state are left out.
     """
     check_system("state_jacobian", cell)
-    check_array("state_jacobian", "x", x)
+    cell._input_spec().checked_axes("state_jacobian", x)
     return _state_jacobian(cell, params, state, x, **checked_context(cell, context))
 
 
@@ -42,9 +41,9 @@ def _state_jacobian(cell: System, params: Params, state: State, x: Array, **cont
     state, x = start(cell, params, state, x, **context)
     matrix = _closed_form(cell, params, state, x)
     if matrix is None:
-        coordinates = Coordinates(state, x.ndim - 1)
+        coordinates = Coordinates(state, rank_of(cell, x))
         identity = jnp.eye(coordinates.size, dtype=coordinates.dtype)
-        frame = place(identity, identity.shape, coordinates.vector(state))
+        frame = place(identity, identity.shape, coordinates.vector(state)[..., 0])
         _, matrix = coordinates.push(lambda s: evaluate(cell, params, s, x, **context), frame)
     return matrix.astype(real_dtype(common_dtype(jax.tree.leaves(state))))
 

@@ -9,10 +9,17 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax.values import concrete_or_none
-from jaxcells.analysis.dynamics import System, at_least_float32, check_system, evaluate, start
+from jaxcells.analysis.dynamics import (
+    System,
+    at_least_float32,
+    check_system,
+    evaluate,
+    rank_of,
+    start,
+)
 from jaxcells.continuous.field import Field
-from jaxcells.core.calling import checked_context, compiled, context_for
-from jaxcells.core.checks import check_array, check_count, checked_array
+from jaxcells.core.calling import checked_context, compiled
+from jaxcells.core.checks import check_count, checked_array
 from jaxcells.core.placement import place, select
 from jaxcells.core.types import Params, State
 from jaxcells.linalg.coordinates import Coordinates
@@ -47,16 +54,17 @@ def lyapunov_exponents(
         finite, or that the solver cannot follow, gives NaN.
     """
     check_system(_NAME, cell)
-    check_array(_NAME, "xs", xs)
-    if xs.ndim < 2 or not xs.shape[-2]:
+    if not cell._input_spec().checked_axes(_NAME, xs, "xs", "*batch, T")[-1]:
         raise ValueError(
-            f"{_NAME}: expected xs of shape (*batch, T, input_size) with T ≥ 1, got {xs.shape}."
+            f"{_NAME}: expected xs of shape (*batch, T, input_size) with T ≥ 1, "
+            f"got {jax.tree.map(np.shape, xs)}."
         )
     dt = context.pop("dt", None) if isinstance(cell, Field) else None
     context = checked_context(cell, context)
-    xs = at_least_float32(params, xs)
-    state, first = start(cell, params, state, xs[..., 0, :], **context)
-    batch = first.shape[:-1]
+    axis = rank_of(cell, xs) - 1
+    xs = jax.tree.map(lambda x: jnp.moveaxis(x, axis, 0), at_least_float32(cell, params, xs))
+    state, first = start(cell, params, state, jax.tree.map(lambda x: x[0], xs), **context)
+    batch = cell._input_spec().axes(first)
     if isinstance(cell, Field):
         context["dt"] = checked_array(_NAME, "dt", 1.0 if dt is None else dt, "iuf", (), batch)
         if (dt := concrete_or_none(context["dt"])) is not None and not (
@@ -73,20 +81,26 @@ def lyapunov_exponents(
         )
     # Coordinate axes may span an invariant subspace and so miss the fastest growth for ever.
     frame = np.linalg.qr(np.random.default_rng(0).normal(size=(coordinates.size, k)))[0]
-    return _exponents(cell, params, state, xs, frame.astype(coordinates.dtype), **context)
+    return _exponents(cell, params, state, first, xs, frame.astype(coordinates.dtype), **context)
 
 
 @compiled
 def _exponents(
-    cell: System, params: Params, state: State, xs: Array, frame: Array, **context: Any
+    cell: System,
+    params: Params,
+    state: State,
+    first: Array,
+    xs: Array,
+    frame: Array,
+    **context: Any,
 ) -> Array:
-    first = start(cell, params, state, xs[..., 0, :], **context_for(cell, context))[1]
-    rank, count = first.ndim - 1, xs.shape[-2]
+    """`xs` has time as its first axis, and `first` is its first input, batched like the state."""
+    rank, count = rank_of(cell, first), len(jax.tree.leaves(xs)[0])
     keys = {"key": jax.random.split(context.pop("key"), count)} if "key" in context else {}
 
     def step(carry: tuple[State, Array], inputs: Any) -> tuple[tuple[State, Array], Array]:
         index, x, key = inputs
-        x = jnp.broadcast_to(x, first.shape)
+        x = jax.tree.map(lambda part, like: jnp.broadcast_to(part, like.shape), x, first)
         if isinstance(cell, Field):
             flow = functools.partial(_flow, cell, index)
             state, frame, rates = cell._each_sample(flow, params, carry, x, context | key)
@@ -95,10 +109,8 @@ def _exponents(
         finite = jnp.isfinite(Coordinates(state, rank).vector(state)).all(-1)
         return (state, frame), select(finite, rates, jnp.nan)
 
-    frame = place(frame, frame.shape, Coordinates(state, rank).vector(state))
-    _, rates = jax.lax.scan(
-        step, (state, frame), (jnp.arange(count), jnp.moveaxis(xs, -2, 0), keys)
-    )
+    frame = place(frame, frame.shape, Coordinates(state, rank).vector(state)[..., 0])
+    _, rates = jax.lax.scan(step, (state, frame), (jnp.arange(count), xs, keys))
     return -jnp.sort(-rates.mean(0), axis=-1)
 
 
@@ -107,7 +119,7 @@ def _iterate(
 ) -> tuple[State, Array, Array]:
     """One step of a cell: the new state and frame, and the logarithm of each column's growth."""
     state, frame = carry
-    coordinates = Coordinates(state, x.ndim - 1)
+    coordinates = Coordinates(state, rank_of(cell, x))
     state, moved = coordinates.push(lambda s: evaluate(cell, params, s, x, **context), frame)
     frame = jnp.linalg.qr(moved)[0]
     return state, frame, jnp.log(jnp.abs(jnp.sum(frame * moved, -2)))

@@ -18,6 +18,7 @@ from jaxcells.cells.equations import UnitEquations, unit_equations
 from jaxcells.cells.extending import Extensible
 from jaxcells.core.cell import computes_as
 from jaxcells.core.checks import name_of
+from jaxcells.core.contents import cached_by_contents
 from jaxcells.core.mapping import over_axes
 from jaxcells.core.placement import cast, common_dtype, is_complex
 from jaxcells.core.types import Params, State
@@ -106,7 +107,7 @@ class GatedCell(Extensible):
         )
 
 
-@functools.lru_cache(256)
+@cached_by_contents
 def equations_of(cell: Any) -> UnitEquations | str:
     """The equations of one of the cell's units, or why it has none."""
     if not isinstance(cell, GatedCell):

@@ -9,7 +9,7 @@ from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import name_of
 from jaxcells.core.placement import select
-from jaxcells.core.types import Params, State
+from jaxcells.core.types import DType, Params, State
 
 
 class TimedCell(Cell):
@@ -28,6 +28,6 @@ class TimedCell(Cell):
         if dt is not None and dt.dtype.kind in "ifV" and not (dt >= 0).all():
             raise ValueError(f"{name_of(self)}: expected dt to be 0 or more, got {dt}.")
 
-    def _as_time(self, time: Any, x: Array) -> Array:
-        time = super()._as_time(time, x)
+    def _as_time(self, time: Any, dtype: DType) -> Array:
+        time = super()._as_time(time, dtype)
         return select(time >= 0, time, jnp.nan)

@@ -10,11 +10,12 @@ from jaxcells.core.calling import context_for
 from jaxcells.core.checks import check_shape, name_of
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params
-from jaxcells.layers.stateless import as_layer
+from jaxcells.layers.stateless import as_layer, check_layer
 
 
 def check_drift(owner: object, drift: Any) -> None:
     """Require a stateless layer or a plain function."""
+    check_layer(owner, drift)
     layer = as_layer(owner, drift)
     if jax.tree.leaves(
         jax.eval_shape(lambda: layer.init_state(layer.init(jax.random.key(0), float)))

@@ -12,8 +12,9 @@ from jax import Array
 
 from jaxcells.core.calling import checked_context, compiled, keywords_of
 from jaxcells.core.checks import check_array
+from jaxcells.core.inputs import InputSpec
 from jaxcells.core.placement import common_dtype
-from jaxcells.core.stateful import Stateful, input_for
+from jaxcells.core.stateful import Stateful, input_for, wrap_written
 from jaxcells.core.types import Params, State
 from jaxcells.ode.tracing import StructuredFunction
 
@@ -28,8 +29,7 @@ class Field(Stateful):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "derivative" in vars(cls):
-            cls.derivative = _for_batches(cls.derivative)  # type: ignore[method-assign]
+        wrap_written(cls, "derivative", _for_batches)
 
     @abstractmethod
     def derivative(self, params: Params, state: State, x: Array) -> State:
@@ -53,7 +53,7 @@ def _for_batches(written: Callable[..., State]) -> Callable[..., State]:
 
     @functools.wraps(written)
     def derivative(self: Field, params: Params, state: State, x: Array, **context: Any) -> State:
-        check_array(self, "x", x)
+        self._check_given(x)
         return call(self, params, state, x, **checked_context(self, context))
 
     return derivative
@@ -73,7 +73,8 @@ def ode_function(
     """
     check_field("ode_function", field)
     if x is not None and not callable(x):
-        check_array("ode_function", "x", x)
+        for part in field._input_spec().structure.flatten_up_to(x):
+            check_array("ode_function", "x", part)
     return FieldFunction(field, x, {})
 
 
@@ -102,11 +103,15 @@ class FieldFunction(StructuredFunction):
 
     def jacobian(self, t: Array, y: State, args: Params) -> Any:
         x = self._input(t, y, args)
-        return self.field._jacobian(*self.field._prepare(args, y, x)) if x.ndim == 1 else None
+        batched = self.field._input_spec().axes(x)
+        return None if batched else self.field._jacobian(*self.field._prepare(args, y, x))
 
     def _input(self, t: Array, state: State, params: Params) -> Array:
+        spec = self.field._input_spec()
         if self.x is None:
-            x = jnp.zeros(self.field.input_size, common_dtype(params))
+            x = InputSpec.of(self.field, self.field.input_size).full(0, common_dtype(params))
         else:
-            x = jnp.asarray(self.x(t) if callable(self.x) else self.x)
+            x = self.x(t) if callable(self.x) else self.x
+            parts = spec.structure.flatten_up_to(x)
+            x = jax.tree.unflatten(spec.structure, map(jnp.asarray, parts))
         return input_for(self.field, params, state, x)

@@ -12,10 +12,9 @@ from jax import Array
 from jaxcells._jax.values import is_traced
 from jaxcells.continuous.drift import check_drift, drift_function
 from jaxcells.continuous.solving import Options, first_failure, flow, frozen_options
-from jaxcells.core.checks import check_features
+from jaxcells.core.inputs import InputSpec
 from jaxcells.core.layer import Layer
-from jaxcells.core.mapping import over_axes
-from jaxcells.core.stateful import key_for_each
+from jaxcells.core.mapping import over_axes, shared_and_own
 from jaxcells.core.static import frozen_tree
 from jaxcells.core.types import DType, Params
 from jaxcells.layers.stateless import Stateless, as_layer
@@ -65,23 +64,25 @@ class NeuralODE(Stateless):
 
     def _call(self, params: Params, x: Array, **context: Any) -> Array:
         # Not compiled as a whole, so that concrete times keep all their digits and can raise.
-        check_features(self, x, None)
+        self._input_spec().checked_axes(self, x)
         return self._checked_apply(params, jnp.asarray(x), **context)
 
     def _apply(self, params: Params, x: Array, *, ts: Any = None, **context: Any) -> Array:
         ts = self.ts if ts is None else _check_times(ts)
-        own = {}
-        if "key" in context and x.ndim > 1:
-            own["key"] = key_for_each(context.pop("key"), x)
+        samples = self._input_spec().samples(x)
+        shared, own = shared_and_own(self, context, samples)
 
         def one(x: Array, own: dict[str, Array]) -> Array:
-            f = drift_function(self, as_layer(self, self.layer), context | own)
+            f = drift_function(self, as_layer(self, self.layer), shared | own)
             return flow(f, x, ts, params, self.solve_options)
 
-        y = over_axes(one, x.ndim - 1)(x, own)
-        if (index := first_failure(y, x.ndim - 1, self.solve_options)) is not None:
+        y = over_axes(one, samples.ndim)(x, own)
+        if (index := first_failure(y, samples.ndim, self.solve_options)) is not None:
             one(*jax.tree.map(lambda leaf: leaf[index], (x, own)))  # Alone, it raises.
         return y
+
+    def _input_spec(self) -> InputSpec:
+        return as_layer(self, self.layer)._input_spec().of_any_sizes()
 
     def _keywords(self) -> frozenset[str]:
         return as_layer(self, self.layer)._keywords() - {"t"} | {"ts"}

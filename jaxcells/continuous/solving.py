@@ -13,7 +13,9 @@ from jaxcells._jax.values import concrete_or_none, is_traced
 from jaxcells.cells.timed import TimedCell
 from jaxcells.core.calling import checked_context
 from jaxcells.core.checks import name_of
+from jaxcells.core.mapping import PerSample, shared_and_own
 from jaxcells.core.placement import widened
+from jaxcells.core.stateful import prepared_dtype
 from jaxcells.core.static import frozen_tree, thawed_tree
 from jaxcells.core.types import DType, Params, PyTree, State
 from jaxcells.ode.options import check_options
@@ -66,17 +68,20 @@ class SolvingCell(TimedCell):
     ) -> tuple[Array, State]:
         """Take one step of duration `dt` (default 1); return `(y, state)`."""
         y, after = super().__call__(params, state, x, **context)
-        if (index := first_failure(y, x.ndim - 1, self.solve_options)) is not None:
+        spec = self._input_spec()
+        if (index := first_failure(y, len(spec.axes(x)), self.solve_options)) is not None:
             # A compiled batch cannot raise, so run that sample on its own to hear why it failed.
-            params, state, x = self._prepare(params, state, jnp.asarray(x))
-            dt = context.get("dt")
-            spans = jnp.broadcast_to(self._as_time(1.0 if dt is None else dt, x), x.shape[:-1])
-            state, x, dt = jax.tree.map(lambda leaf: leaf[index], (state, x, spans))
-            self.step(params, state, x, **checked_context(self, context) | {"dt": dt})
+            params, state, x = self._prepare(params, state, jax.tree.map(jnp.asarray, x))
+            context = {"dt": 1.0} | checked_context(self, context)
+            dt = self._as_time(context["dt"], prepared_dtype(params, state, x))
+            context["dt"] = PerSample(jnp.broadcast_to(dt, spec.axes(x)))
+            shared, own = shared_and_own(self, context, spec.samples(x))
+            state, x, own = jax.tree.map(lambda leaf: leaf[index], (state, x, own))
+            self.step(params, state, x, **shared, **own)
         return y, after
 
-    def _time_dtype(self, x: Array) -> DType:
-        return widened(super()._time_dtype(x))
+    def _as_time(self, time: Any, dtype: DType) -> Array:
+        return super()._as_time(time, widened(dtype))
 
     def _flow(self, f: Callable[..., PyTree], y0: PyTree, dt: Array, args: Any) -> PyTree:
         # Not a stack, which `vmap` cannot always shard on an explicit mesh.

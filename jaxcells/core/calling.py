@@ -8,6 +8,8 @@ from typing import Any
 import jax
 
 from jaxcells.core.checks import name_of
+from jaxcells.core.contents import contents
+from jaxcells.core.mapping import PerSample
 
 
 @functools.cache
@@ -30,6 +32,11 @@ def checked_context(component: Any, context: dict[str, Any]) -> dict[str, Any]:
         if name not in taken and name != "key" and value is not None:
             expected = f"only {', '.join(sorted(taken))}" if taken else "no keywords"
             raise TypeError(f"{component!r} got the keyword {name!r}, but takes {expected}.")
+        if name in ("dt", "t", "key") and isinstance(value, PerSample):
+            raise TypeError(
+                f"{name_of(component)}: got {name} as a PerSample; expected it unmarked, since "
+                "each sample gets its own anyway."
+            )
     return context_for(component, context)
 
 
@@ -47,8 +54,8 @@ def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
     not. Unused arguments are kept, since they too say where the results belong.
     """
 
-    def call(self: Any, flags: tuple[tuple[str, Any], ...], *args: Any, **context: Any) -> Any:
-        return method(self, *args, **context, **dict(flags))
+    def call(self: Any, static: tuple[Any, Any], *args: Any, **context: Any) -> Any:
+        return method(self, *args, **context, **dict(static[0]))
 
     call.__name__ = method.__name__
     jitted = jax.jit(call, static_argnums=(0, 1), keep_unused=True)
@@ -63,6 +70,6 @@ def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
                 "Declare a dataclass with frozen=True, and store lists and arrays as tuples."
             ) from None
         flags, arrays = split_flags(context)
-        return jitted(self, flags, *args, **arrays)
+        return jitted(self, (flags, contents(self)), *args, **arrays)
 
     return wrapper

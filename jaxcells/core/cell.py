@@ -6,12 +6,12 @@ from typing import Any
 from jax import Array
 
 from jaxcells.core.calling import checked_context, compiled, keywords_of
-from jaxcells.core.checks import check_array, name_of
+from jaxcells.core.checks import name_of
 from jaxcells.core.layer import Layer
 from jaxcells.core.mapping import key_for_shard
 from jaxcells.core.placement import cast
-from jaxcells.core.stateful import Stateful
-from jaxcells.core.types import Params, State
+from jaxcells.core.stateful import Stateful, prepared_dtype
+from jaxcells.core.types import Params, PyTree, State
 
 
 class Cell(Stateful, Layer):
@@ -21,8 +21,11 @@ class Cell(Stateful, Layer):
     sample. The base class checks shapes, promotes dtypes, places the state and maps `step` over
     the batch axes.
 
-    Keyword-only parameters of `step` are the cell's context. `dt` (default 1), `t` and `key`
-    arrive as the sample's own; any other keyword arrives as the caller gave it.
+    `input_size` is a number of features, a shape, or a pytree of `jax.ShapeDtypeStruct`, in which
+    integers and booleans stay so. Each part of `x` has the batch axes before its own.
+
+    Keyword-only parameters of `step` are the cell's context. `dt` (default 1), `t`, `key` and a
+    keyword marked `PerSample` arrive as the sample's own; any other arrives as the caller gave it.
     """
 
     @abstractmethod
@@ -30,10 +33,10 @@ class Cell(Stateful, Layer):
         """Return the output and the new state of one sample."""
 
     def __call__(
-        self, params: Params, state: State, x: Array, **context: Any
+        self, params: Params, state: State, x: PyTree, **context: Any
     ) -> tuple[Array, State]:
         """Take one step on `x` of shape `(*batch, input_size)`; return `(y, state)`."""
-        check_array(self, "x", x)
+        self._check_given(x)
         return self._call(params, state, x, **checked_context(self, context))
 
     @compiled
@@ -50,7 +53,8 @@ class Cell(Stateful, Layer):
             raise TypeError(
                 f"{name_of(self)}.step: expected it to return (y, state), got {name_of(result)}."
             )
-        return cast(result[0], x.dtype), self._like_state("step", result[1], state)
+        y = cast(result[0], prepared_dtype(params, state, x))
+        return y, self._like_state("step", result[1], state)
 
     def _keywords(self) -> frozenset[str]:
         return keywords_of(type(self).step)

@@ -16,6 +16,22 @@ def name_of(owner: object) -> str:
     return owner if isinstance(owner, str) else type(owner).__name__
 
 
+def hint_for(given: object) -> str:
+    """A sentence on how to make a layer of something that is not one, if there is a way."""
+    if is_flax_module(given):
+        return (
+            " jaxcells.interop.flax.as_layer makes a layer of any Flax module, and from_flax "
+            "converts Flax's recurrent cells."
+        )
+    return " A field needs ODECell around it." if hasattr(given, "derivative") else ""
+
+
+def is_flax_module(given: object) -> bool:
+    """Whether it is a Linen or an NNX module. This imports neither."""
+    bases = type(given).__mro__
+    return any(base.__name__ == "Module" and base.__module__.startswith("flax.") for base in bases)
+
+
 def check_count(owner: object, **counts: Any) -> None:
     """Require positive integers."""
     for name, value in counts.items():
@@ -70,15 +86,6 @@ def check_array(owner: object, name: str, value: Any) -> None:
     """Require a JAX or NumPy array."""
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"{name_of(owner)}: {name} must be an array, got {type(value).__name__}.")
-
-
-def check_features(owner: object, x: Any, size: int | None) -> None:
-    """Require an input of shape `(*batch, size)`."""
-    check_array(owner, "x", x)
-    if x.ndim == 0 or (size is not None and x.shape[-1] != size):
-        raise ValueError(
-            f"{name_of(owner)}: expected x of shape (*batch, {size or 'features'}), got {x.shape}."
-        )
 
 
 def check_shape(owner: object, name: str, value: Any, *allowed: Shape) -> None:

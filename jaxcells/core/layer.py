@@ -1,20 +1,22 @@
 """The layer protocol and `setup`."""
 
 import dataclasses
-import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcells.core.calling import keywords_of
-from jaxcells.core.checks import check_params, check_representable, leaf_shapes, name_of
+from jaxcells.core.checks import check_params, check_representable, hint_for, leaf_shapes, name_of
+from jaxcells.core.contents import cached_by_contents, contents
+from jaxcells.core.inputs import InputSpec
 from jaxcells.core.pickling import packed, unpacked, with_defaults
-from jaxcells.core.types import DType, Params, Shape, State
+from jaxcells.core.types import DType, Params, PyTree, Shape, State
 
 
 class Component(ABC):
@@ -36,6 +38,16 @@ class Component(ABC):
         """The initial state: of one sample, or batched and placed like `x` if that is given."""
         return None
 
+    def _input_spec(self) -> InputSpec:
+        """One sample's input at one step: what `input_size` says, or else any vector."""
+        return InputSpec.of(self, getattr(self, "input_size", None))
+
+    def _check_given(self, x: PyTree) -> None:
+        """Check what `jit` would hide: that `x` is made of arrays, and that no integer is lost."""
+        if not (isinstance(x, jax.Array | np.ndarray) and x.dtype.kind == "f"):
+            self._input_spec().checked_axes(self, x)
+            self._input_spec().check_integers(self, x)
+
     def _keywords(self) -> frozenset[str]:
         """The context keywords that a call takes."""
         return frozenset()
@@ -43,6 +55,10 @@ class Component(ABC):
     def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
         """The state that a call on `x` starts from, of the very type that the call returns."""
         return self.init_state(params, x) if state is None else state
+
+    def _start_without_input(self, params: Params) -> State:
+        """One sample's initial state, with NaN in whatever would depend on the input."""
+        return self.init_state(params)
 
     def _setup_state(self, params: Params) -> State:
         """The state that `setup` returns: None where a copy would go stale in training."""
@@ -62,7 +78,7 @@ class Component(ABC):
 
     def _options(self) -> tuple[tuple[str, Hashable], ...]:
         return tuple(
-            (name, value if isinstance(value, Hashable) else id(value))
+            (name, value if isinstance(value, Hashable) else (id(value), contents(value)))
             for name, value in sorted(with_defaults(type(self), vars(self)).items())
         )
 
@@ -120,7 +136,7 @@ def setup(key: Array, layer: Component, dtype: DType = jnp.float32) -> tuple[Par
     if not isinstance(layer, Component):
         raise TypeError(
             f"setup: expected (key, layer) with a Layer or a Field, got {name_of(layer)} "
-            "as the layer."
+            f"as the layer.{hint_for(layer)}"
         )
     if isinstance(key, int):
         raise TypeError(f"setup: expected a key such as jax.random.key({key}), got the int {key}.")
@@ -132,7 +148,16 @@ def setup(key: Array, layer: Component, dtype: DType = jnp.float32) -> tuple[Par
     return params, layer._setup_state(params)
 
 
-@functools.lru_cache(maxsize=256)
+def components(value: Any) -> Iterator[Component]:
+    """A component, and every other that it is made of."""
+    if isinstance(value, Component):
+        yield value
+        value = tuple(vars(value).values())
+    for item in value if isinstance(value, tuple | list) else ():
+        yield from components(item)
+
+
+@cached_by_contents
 def _param_shapes(component: Component) -> dict[str, Shape]:
     return leaf_shapes(jax.eval_shape(lambda: component.init(jax.random.key(0), jnp.float32)))
 

@@ -1,12 +1,33 @@
 """From a function of one sample to a function of a batch."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxcells.core.placement import varying_axes
+from jaxcells._jax.values import explicit_mesh
+from jaxcells.core.checks import check_array, name_of
+from jaxcells.core.placement import place, varying_axes
+from jaxcells.core.types import PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class PerSample:
+    """Marks a keyword whose leading axes are the batch's, so that `step` sees its sample's part.
+
+    An unmarked keyword reaches every sample whole. Either kind is the same at all steps of a
+    sequence. A `Layer` that is no cell works on the whole batch, and is given the mark itself.
+
+    Args:
+        value: An array of shape `(*batch, ...)`, or a pytree of such arrays.
+    """
+
+    value: PyTree
 
 
 def over_axes(function: Callable[..., Any], count: int) -> Callable[..., Any]:
@@ -16,8 +37,50 @@ def over_axes(function: Callable[..., Any], count: int) -> Callable[..., Any]:
     return function
 
 
-def key_for_shard(key: Array, x: Array) -> Array:
+def over_samples(function: Callable[..., Any], samples: Array, *args: PyTree) -> PyTree:
+    """`function(*args)` for each sample of a batch that is shaped and placed like `samples`."""
+    each = over_axes(function, samples.ndim)
+    if (mesh := explicit_mesh(samples)) is None:
+        return each(*args)
+    with jax.sharding.use_abstract_mesh(mesh):  # Or `vmap` cannot shard what it broadcasts.
+        return each(*args)
+
+
+def shared_and_own(
+    owner: object, context: dict[str, Any], samples: Array
+) -> tuple[dict[str, Any], dict[str, PyTree]]:
+    """The keywords that all samples share, and the others, batched and placed like `samples`."""
+
+    def placed(name: str, leaf: Array) -> Array:
+        check_array(owner, f"each part of the PerSample {name}", leaf)
+        if np.shape(leaf)[: samples.ndim] != samples.shape:
+            raise ValueError(
+                f"{name_of(owner)}: expected the PerSample {name} to begin with the batch axes "
+                f"{samples.shape}, got the shape {np.shape(leaf)}."
+            )
+        return place(leaf, leaf.shape[samples.ndim :], samples)
+
+    shared, own = dict(context), {}
+    for name, value in context.items():
+        if isinstance(value, PerSample):
+            own[name] = jax.tree.map(lambda leaf, n=name: placed(n, leaf), shared.pop(name).value)
+    if "key" in shared and samples.ndim:
+        own["key"] = key_for_each(shared.pop("key"), samples)
+    return shared, own
+
+
+def key_for_shard(key: Array, x: PyTree) -> Array:
     """Inside `shard_map`, a key of its own for each shard of `x`; elsewhere `key` as it is."""
     for axis in sorted(varying_axes(x) - varying_axes(key)):
         key = jax.random.fold_in(key, jax.lax.axis_index(axis))
     return key
+
+
+def key_for_each(key: Array, samples: Array) -> Array:
+    """One key for each sample, placed like `samples`."""
+    keys = jax.random.split(key_for_shard(key, samples), samples.shape)
+    data = jax.random.key_data(keys)
+    data = place(data, data.shape[samples.ndim :], samples)
+    if jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys))
+    return data

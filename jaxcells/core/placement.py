@@ -96,12 +96,11 @@ def _sharded_alike(*arrays: Array) -> tuple[Array, ...]:
     return tuple(map(one, arrays))
 
 
-def place(leaf: Array, sample: Shape, x: Array) -> Array:
-    """Broadcast a leaf over the batch axes of `x`, and put it where `x` is.
+def place(leaf: Array, shape: Shape, samples: Array) -> Array:
+    """Broadcast one sample's `shape` over the axes of `samples`, and put it where that array is.
 
-    A select that never fires makes the result depend on `x`. Device, sharding, manual axes and
-    `vmap` axes all follow that dependence, and the compiler then removes the select.
+    A select that never fires makes the result depend on `samples`. Device, sharding, manual axes
+    and `vmap` axes all follow that dependence, and the compiler then removes the select.
     """
-    never = (x[..., 0] != 0) & False
-    leaf = jnp.broadcast_to(leaf, never.shape + sample)
-    return select(never, jnp.zeros_like(leaf), leaf)
+    leaf = jnp.broadcast_to(leaf, samples.shape + shape)
+    return select(samples.astype(bool) & False, jnp.zeros_like(leaf), leaf)

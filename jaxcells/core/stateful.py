@@ -1,5 +1,6 @@
 """What cells and fields share: a state that is written for one sample, then checked and placed."""
 
+import contextvars
 import functools
 import inspect
 from abc import abstractmethod
@@ -10,11 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells._jax.values import explicit_mesh, is_inexact
+from jaxcells._jax.values import is_inexact
 from jaxcells.core.calling import compiled
-from jaxcells.core.checks import check_features, checked_array, leaf_shapes, name_of, same_structure
+from jaxcells.core.checks import checked_array, leaf_shapes, name_of, same_structure
+from jaxcells.core.inputs import SizeDict
 from jaxcells.core.layer import Component
-from jaxcells.core.mapping import key_for_shard, over_axes
+from jaxcells.core.mapping import PerSample, over_samples, shared_and_own
 from jaxcells.core.placement import (
     cast,
     common_dtype,
@@ -24,19 +26,27 @@ from jaxcells.core.placement import (
     vary,
     varying_axes,
 )
-from jaxcells.core.types import DType, Params, PyTree, State
+from jaxcells.core.types import DType, Params, PyTree, Shape, State
+
+_DRAWING = contextvars.ContextVar("drawing", default=False)  # whether an `init` is running
 
 
 class Stateful(Component):
-    """A component that reads `(*batch, input_size)` and carries a state for each sample."""
+    """A component that reads a batch of inputs and carries a state for each sample."""
 
     if TYPE_CHECKING:  # A field of a dataclass, a class attribute or a property: all will do.
         input_size: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "init_state" in vars(cls):
-            cls.init_state = _batched_and_placed(cls.init_state)  # type: ignore[method-assign]
+        wrap_written(cls, "init", _drawing)
+        wrap_written(cls, "init_state", _batched_and_placed)
+
+    def __post_init__(self, *args: Any) -> None:
+        if type(size := vars(self).get("input_size")) is dict:
+            vars(self)["input_size"] = SizeDict(size)
+        if inherited := getattr(super(), "__post_init__", None):
+            inherited(*args)
 
     @abstractmethod
     def init_state(self, params: Params, x: Array | None = None) -> State:
@@ -45,24 +55,28 @@ class Stateful(Component):
         A subclass may return the state of one sample in either case. The base class broadcasts it.
         """
 
-    def _check_input(self, x: Array) -> None:
+    def _checked_batch(self, x: PyTree) -> Shape:
         if not hasattr(self, "input_size"):
             raise TypeError(f"{name_of(self)}: expected the class to declare input_size.")
-        check_features(self, x, self.input_size)
+        return self._input_spec().checked_axes(self, x)
 
-    def _prepare(self, params: Params, state: State, x: Array) -> tuple[Params, State, Array]:
+    def _prepare(self, params: Params, state: State, x: PyTree) -> tuple[Params, State, PyTree]:
         """Check the arguments of a call, and bring them to one dtype, batch shape and place."""
-        self._check_input(x)
+        batch = self._checked_batch(x)
         self._check_params(params)
         sample = jax.eval_shape(self.init_state, params)
         if state is None:
             state = self.init_state(params, x)
-        _check_state(self, state, sample, x)
-        dtype = _call_dtype(params, state, x, sample)
-        return cast(params, dtype), _conform(params, state, x, sample, dtype), x.astype(dtype)
+        check_state(self, state, sample, batch, f"x of shape {jax.tree.map(jnp.shape, x)}")
+        dtype, spec = _call_dtype(params, state, x, sample), self._input_spec()
+        state = _conform(params, state, spec.samples(x), sample, dtype)
+        return cast(params, dtype), state, spec.converted(x, dtype)
 
     def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
         return self._prepare(params, state, x)[1]
+
+    def _start_without_input(self, params: Params) -> State:
+        return self.init_state(params, self._input_spec().full(jnp.nan, common_dtype(params)))
 
     def _each_sample(
         self,
@@ -73,35 +87,23 @@ class Stateful(Component):
         context: dict[str, Any],
     ) -> PyTree:
         """Map `function(params, state, x, **context)`, written for one sample, over the batch."""
-        batch = x.shape[:-1]
-        shared = dict(context)
-        own: dict[str, Array] = {}
+        samples, context = self._input_spec().samples(x), dict(context)
         if "dt" in self._keywords():
-            shared.setdefault("dt", 1.0)
-        for name in ("dt", "t"):
-            if name in shared:
-                time = checked_array(self, name, shared[name], "iuf", (), batch)
-                shared[name] = self._as_time(time, x)
-                if shared[name].ndim:
-                    own[name] = place(shared.pop(name), (), x)
-        if "key" in shared and batch:
-            own["key"] = key_for_each(shared.pop("key"), x)
+            context.setdefault("dt", 1.0)
+        for name in context.keys() & {"dt", "t"}:
+            time = checked_array(self, name, context[name], "iuf", (), samples.shape)
+            time = self._as_time(time, prepared_dtype(params, state, x))
+            context[name] = PerSample(time) if time.ndim else time
+        shared, own = shared_and_own(self, context, samples)
 
-        def one(state: State, x: Array, own: dict[str, Array]) -> PyTree:
+        def one(state: State, x: PyTree, own: dict[str, PyTree]) -> PyTree:
             return function(params, state, x, **shared, **own)
 
-        each = over_axes(one, len(batch))
-        if (mesh := explicit_mesh(x)) is None:
-            return each(state, x, own)
-        with jax.sharding.use_abstract_mesh(mesh):  # Or `vmap` cannot shard what it broadcasts.
-            return each(state, x, own)
+        return over_samples(one, samples, state, x, own)
 
-    def _as_time(self, time: Any, x: Array) -> Array:
-        """A time in the dtype that the equations want."""
-        return jnp.asarray(time, self._time_dtype(x))
-
-    def _time_dtype(self, x: Array) -> DType:
-        return real_dtype(x.dtype)
+    def _as_time(self, time: Any, dtype: DType) -> Array:
+        """A time as the equations want it, in a call of that dtype."""
+        return jnp.asarray(time, real_dtype(dtype))
 
     def _like_state(self, method: str, result: State, state: State) -> State:
         """Require of a subclass's result the structure and shapes of the state, and cast it."""
@@ -122,13 +124,45 @@ class Stateful(Component):
         return jax.tree.map(one, result, state)
 
 
-def input_for(component: Component, params: Params, state: State, x: Array) -> Array:
+def prepared_dtype(params: Params, state: State, x: PyTree) -> DType:
+    """The dtype of a call whose arguments `_prepare` has made. Integers in `x` may be wider."""
+    real_parts = [leaf for leaf in jax.tree.leaves(state) if not is_complex(leaf)]
+    has_floats = any(map(is_inexact, jax.tree.leaves((params, real_parts))))
+    return common_dtype((params, real_parts) if has_floats else x)
+
+
+def input_for(component: Component, params: Params, state: State, x: PyTree) -> PyTree:
     """`x`, repeated for each sample if it is a single input and the state is batched."""
+    if component._input_spec().checked_axes(component, x):
+        return x
     sample = jax.tree.leaves(jax.eval_shape(component.init_state, params))
     pairs = zip(jax.tree.leaves(state), sample, strict=False)
     batches = [jnp.shape(leaf)[: max(jnp.ndim(leaf) - model.ndim, 0)] for leaf, model in pairs]
     batch = max(batches, key=len, default=())
-    return jnp.broadcast_to(x, batch + x.shape) if x.ndim == 1 else x
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape), x)
+
+
+def wrap_written(cls: type, name: str, wrap: Callable[..., Any]) -> None:
+    """Wrap a method that the class wrote, or took from a mixin that has not wrapped it."""
+    author = next(base for base in cls.__mro__ if name in vars(base))
+    if author is cls or not issubclass(author, Stateful):
+        method = getattr(cls, name)
+        if not getattr(method, "__isabstractmethod__", False):
+            setattr(cls, name, wrap(inspect.getattr_static(cls, name)))
+
+
+def _drawing(written: Any) -> Callable[..., Params]:
+    """An `init` that may ask for the state before it has all the params."""
+
+    @functools.wraps(written)
+    def init(self: Stateful, *args: Any, **kwargs: Any) -> Params:
+        token = _DRAWING.set(True)
+        try:
+            return written.__get__(self, type(self))(*args, **kwargs)
+        finally:
+            _DRAWING.reset(token)
+
+    return init
 
 
 def _batched_and_placed(written: Callable[..., State]) -> Callable[..., State]:
@@ -136,31 +170,23 @@ def _batched_and_placed(written: Callable[..., State]) -> Callable[..., State]:
     reads_input = len(inspect.signature(written).parameters) > 2
 
     @compiled
-    def initial_state(self: Stateful, params: Params, x: Array | None) -> State:
-        self._check_params(params)
+    def initial_state(self: Stateful, params: Params, x: PyTree, drawing: bool) -> State:
+        if not drawing:
+            self._check_params(params)
         sample = written(self, params, None) if reads_input else written(self, params)
         sample = jax.tree.map(jnp.asarray, sample)
         if x is None:
             return cast(sample, common_dtype(params))
-        self._check_input(x)
+        self._checked_batch(x)
         state = written(self, params, x) if reads_input else sample
-        return _conform(params, state, x, sample, common_dtype(params, x))
+        samples = self._input_spec().samples(x)
+        return _conform(params, state, samples, sample, common_dtype(params, x))
 
     @functools.wraps(written)
     def init_state(self: Stateful, params: Params, x: Array | None = None) -> State:
-        return initial_state(self, params, x)
+        return initial_state(self, params, x, drawing=_DRAWING.get())
 
     return init_state
-
-
-def key_for_each(key: Array, x: Array) -> Array:
-    """One key for each sample, placed like `x`."""
-    keys = jax.random.split(key_for_shard(key, x), x.shape[:-1])
-    data = jax.random.key_data(keys)
-    data = place(data, data.shape[x.ndim - 1 :], x)
-    if jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys))
-    return data
 
 
 def _call_dtype(params: Params, state: State, x: Array, sample: State) -> DType:
@@ -174,17 +200,18 @@ def _call_dtype(params: Params, state: State, x: Array, sample: State) -> DType:
     return common_dtype(params, parts, x)
 
 
-def _conform(params: Params, state: State, x: Array, sample: State, dtype: DType) -> State:
-    """Give each leaf the dtype of the call, the batch axes of `x` and the place of `x`."""
+def _conform(params: Params, state: State, samples: Array, sample: State, dtype: DType) -> State:
+    """Give each leaf the dtype of the call, and the axes and the place of `samples`."""
 
     def one(leaf: Array, model: Array) -> Array:
         target = cast(jnp.zeros((), model.dtype), dtype).dtype
-        return place(jnp.asarray(leaf, target), model.shape, x)
+        return place(jnp.asarray(leaf, target), model.shape, samples)
 
-    return vary(jax.tree.map(one, state, sample), varying_axes((params, state, x)))
+    return vary(jax.tree.map(one, state, sample), varying_axes((params, state, samples)))
 
 
-def _check_state(owner: Stateful, state: State, sample: State, x: Array) -> None:
+def check_state(owner: object, state: State, sample: State, batch: Shape, source: str) -> None:
+    """Require a state like `sample` that broadcasts over the `batch` axes, those of `source`."""
     if not same_structure(state, sample):
         raise TypeError(
             f"{name_of(owner)}: expected the state as {_outline(sample)}, got {_outline(state)}."
@@ -195,7 +222,7 @@ def _check_state(owner: Stateful, state: State, sample: State, x: Array) -> None
                 else ""
             )
         )
-    batch, given = x.shape[:-1], leaf_shapes(state)
+    given = leaf_shapes(state)
     for name, shape in leaf_shapes(sample).items():
         lead = len(given[name]) - len(shape)
         fits = 0 <= lead <= len(batch) and given[name][lead:] == shape
@@ -206,7 +233,7 @@ def _check_state(owner: Stateful, state: State, sample: State, x: Array) -> None
             expected = " or ".join(map(str, dict.fromkeys([shape, batch + shape])))
             raise ValueError(
                 f"{name_of(owner)}: expected state{'.' if name else ''}{name} of shape "
-                f"{expected} for x of shape {x.shape}, got {given[name]}."
+                f"{expected} for {source}, got {given[name]}."
             )
 
 

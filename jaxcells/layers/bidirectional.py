@@ -12,9 +12,10 @@ from jax import Array
 from jaxcells._jax.values import eagerly_if, is_traced
 from jaxcells.core.calling import checked_context, compiled, context_for
 from jaxcells.core.checks import check_choice, check_flag, name_of
+from jaxcells.core.inputs import InputSpec
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params, State
-from jaxcells.layers.checks import check_cell, check_sequence
+from jaxcells.layers.checks import check_cell, checked_sequence
 from jaxcells.layers.container import Container, child_context
 from jaxcells.layers.recurrence import Recurrence
 from jaxcells.layers.schedule import make_schedule, t0_for
@@ -57,14 +58,13 @@ class Bidirectional(Container):
         check_flag(self, **self._flags)
         for cell in self._cells:
             Recurrence(cell, **self._flags)  # It refuses what cannot be fused.
-        sizes = [vars(cell).get("input_size") for cell in self._cells]
-        if None not in sizes and sizes[0] != sizes[1]:
-            raise ValueError(
-                f"Bidirectional: expected cells of one input_size, got {sizes[0]} and {sizes[1]}."
-            )
+        specs = [cell._input_spec() for cell in self._cells]
+        if all(spec.is_exact for spec in specs) and specs[0] != specs[1]:
+            sizes = " and ".join(str(cell.input_size) for cell in self._cells)  # type: ignore[attr-defined]
+            raise ValueError(f"Bidirectional: expected cells of one input_size, got {sizes}.")
 
     @property
-    def input_size(self) -> int:
+    def input_size(self) -> Any:
         """That of the cells."""
         return self.cell.input_size  # type: ignore[attr-defined]
 
@@ -93,7 +93,7 @@ class Bidirectional(Container):
         """
         given = {"lengths": lengths, "mask": mask, "resets": resets, "times": times, "t0": t0}
         context = checked_context(self, given | context)
-        check_sequence(self, self.cell, xs)
+        rank = len(checked_sequence(self, xs))
         ends = self._episode_ends(xs, lengths, mask, resets)
         starts = t0 if isinstance(t0, Mapping) else {"forward": t0}
         outputs, states = [], {}
@@ -110,7 +110,10 @@ class Bidirectional(Container):
                 own, start, xs, **child_context(child, index, context | changed)
             )
             outputs.append(y)
-        return jax.tree.map(functools.partial(self._merged, xs), *outputs), states
+        return jax.tree.map(functools.partial(self._merged, rank), *outputs), states
+
+    def _input_spec(self) -> InputSpec:
+        return self.cell._input_spec()
 
     def _episode_ends(self, xs: Array, lengths: Any, mask: Any, resets: Any) -> Array | None:
         """The `resets` of the backward direction."""
@@ -119,11 +122,10 @@ class Bidirectional(Container):
         concrete = not is_traced((lengths, mask, resets))
         with eagerly_if(concrete):
             keep, reset, _, _ = make_schedule(self, plan, lengths, mask, resets, None, None)
-            axis = 0 if self.time_major else xs.ndim - 2
-            return None if reset is None else _next_kept_is_reset(keep, reset, axis)
+            return None if reset is None else _next_kept_is_reset(keep, reset, plan.time_axis)
 
-    def _merged(self, xs: Array, forward: Array, backward: Array) -> Array:
-        leading = xs.ndim - (1 if self.return_sequence else 2)
+    def _merged(self, rank: int, forward: Array, backward: Array) -> Array:
+        leading = rank if self.return_sequence else rank - 1
         shapes = forward.shape[leading:], backward.shape[leading:]
         if self.merge == "concat":
             if all(shapes) and shapes[0][:-1] == shapes[1][:-1]:

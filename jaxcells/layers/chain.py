@@ -8,11 +8,13 @@ import jax
 from jax import Array
 
 from jaxcells.core.calling import checked_context, compiled, context_for
+from jaxcells.core.inputs import InputSpec
 from jaxcells.core.layer import Layer
+from jaxcells.core.stateful import Stateful
 from jaxcells.core.types import Params, State
 from jaxcells.layers.container import Container, child_context
 from jaxcells.layers.padding import without_padding
-from jaxcells.layers.stateless import as_layer
+from jaxcells.layers.stateless import Stateless, as_layer, check_layer
 
 _PREFIX = "layer_"
 
@@ -36,11 +38,11 @@ class Chain(Container):
         if not layers:
             raise ValueError("Chain: expected at least one layer, got none.")
         for layer in layers:
-            as_layer(self, layer)
+            check_layer(self, layer)
         object.__setattr__(self, "layers", layers)
 
     @property
-    def input_size(self) -> int:
+    def input_size(self) -> Any:
         """That of the first layer that declares one."""
         for layer in self.layers:
             if hasattr(layer, "input_size"):
@@ -60,6 +62,16 @@ class Chain(Container):
     @property
     def _children(self) -> dict[str, Layer]:
         return {f"{_PREFIX}{i}": as_layer(self, layer) for i, layer in enumerate(self.layers)}
+
+    def _input_spec(self) -> InputSpec:
+        layers = self._flat()
+        first = next((i for i, layer in enumerate(layers) if hasattr(layer, "input_size")), 0)
+        spec = layers[first]._input_spec()
+        # Any other layer may change the sizes, or count in its input_size what it adds to x.
+        exact = all(isinstance(layer, Stateless | Stateful) for layer in layers[:first]) and (
+            isinstance(layers[first], Stateless | Stateful) or not spec.is_vector
+        )
+        return spec if exact else spec.of_any_sizes()
 
     def _dropped_input(self) -> float:
         return self._flat()[0]._dropped_input()

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from jax import Array
-
-from jaxcells.core.checks import check_array, name_of
+from jaxcells.core.checks import hint_for, name_of
 from jaxcells.core.layer import Layer
+from jaxcells.core.types import PyTree, Shape
 
 
 def is_sequence_layer(layer: Layer) -> bool:
@@ -16,9 +15,7 @@ def is_sequence_layer(layer: Layer) -> bool:
 def check_cell(owner: object, cell: Any) -> None:
     """Require a layer that takes one step at a time."""
     if not isinstance(cell, Layer):
-        raise TypeError(
-            f"{name_of(owner)}: expected a cell, got {cell!r}. A field needs ODECell around it."
-        )
+        raise TypeError(f"{name_of(owner)}: expected a cell, got {cell!r}.{hint_for(cell)}")
     if is_sequence_layer(cell):
         raise TypeError(f"{name_of(owner)}: expected a cell, got the sequence layer {cell!r}.")
 
@@ -30,13 +27,7 @@ def check_sized_cell(owner: object, cell: Any) -> None:
         raise TypeError(f"{name_of(owner)}: expected a cell with an input_size, got {cell!r}.")
 
 
-def check_sequence(owner: Any, cell: Layer, xs: Array) -> None:
-    """Require sequences that `cell` can read."""
-    check_array(owner, "xs", xs)
-    # A chain may begin with a function that changes the size, so its layers check it.
-    size = vars(cell).get("input_size")
-    if xs.ndim < 2 or size not in (None, xs.shape[-1]):
-        axes = "T, *batch" if owner.time_major else "*batch, T"
-        raise ValueError(
-            f"{owner!r}: expected xs of shape ({axes}, {size or 'features'}), got {xs.shape}."
-        )
+def checked_sequence(owner: Any, xs: PyTree) -> Shape:
+    """Require sequences that a sequence layer can read, and return their axes of batch and time."""
+    axes = "T, *batch" if owner.time_major else "*batch, T"
+    return owner._input_spec().checked_axes(owner, xs, "xs", axes)

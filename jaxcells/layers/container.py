@@ -39,6 +39,10 @@ class Container(Layer):
     def _setup_state(self, params: Params) -> State:
         return {name: child._setup_state(own) for name, child, own, _ in self._parts(params, None)}
 
+    def _start_without_input(self, params: Params) -> State:
+        parts = self._parts(params, None)
+        return {name: child._start_without_input(own) for name, child, own, _ in parts}
+
     def _keywords(self) -> frozenset[str]:
         return frozenset().union(*(child._keywords() for child in self._children.values()))
 
@@ -71,3 +75,10 @@ def child_context(child: Layer, index: int, context: dict[str, Any]) -> dict[str
     if "key" in context:
         context["key"] = jax.random.fold_in(context["key"], index)
     return context
+
+
+def filled_in(state: State, initial: State) -> State:
+    """A container's state, with the parts that were left as None taken from `initial`."""
+    if isinstance(state, dict) and isinstance(initial, dict):
+        return state | {name: filled_in(state.get(name), part) for name, part in initial.items()}
+    return initial if state is None else state

@@ -51,10 +51,6 @@ class Dense(Stateless):
             params["bias"] = draw_gates(keys[1], self.init_bias, 1, (rows,), dtype, fan)
         return params
 
-    @property
-    def _features(self) -> int:
-        return self.input_size
-
     def _apply(self, params: Params, x: Array) -> Array:
         y = x @ params["weight"].T
         if self.use_bias:

@@ -32,9 +32,9 @@ def fused(
         raise ValueError(
             f"Recurrence: fused=True expected float32, but the params, state and xs give {dtype}."
         )
-    if not steps.x.size:
+    if 0 in sweep.axes(steps):
         return scan(sweep, state, steps, reverse, checkpoint)
-    cell, structure, batch = sweep.cell, jax.tree.structure(state), steps.x.shape[1:-1]
+    cell, structure, batch = sweep.cell, jax.tree.structure(state), sweep.axes(steps)[1:]
     equations, rank = equations_of(cell), len(batch)
     assert not isinstance(equations, str)
 

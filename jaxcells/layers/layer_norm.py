@@ -41,10 +41,6 @@ class LayerNorm(Stateless):
         """Make the params."""
         return {"scale": jnp.ones(self.size, dtype), "bias": jnp.zeros(self.size, dtype)}
 
-    @property
-    def _features(self) -> int:
-        return self.size
-
     def _apply(self, params: Params, x: Array) -> Array:
         wide, scale, bias = (
             jax.lax.broadcast_to_rank(a.astype(widened(x.dtype)), x.ndim)

@@ -27,10 +27,20 @@ def without_padding(x: Array, layers: Sequence[Layer], lengths: Any, mask: Any) 
     first = next((i for i, layer in enumerate(layers) if "lengths" in layer._keywords()), 0)
     if first == 0 or (lengths is None and mask is None):
         return x
-    if not hasattr(x, "dtype") or not is_inexact(x):
-        return x
-    stepwise = all(isinstance(layer, Stateless) for layer in layers[:first])
-    return _cleared(x, lengths, mask, bool(getattr(layers[first], "time_major", False)), stepwise)
+    stepwise = all(map(_is_stepwise, layers[:first]))
+    time_major = bool(getattr(layers[first], "time_major", False))
+
+    def one(leaf: Array) -> Array:
+        floating = hasattr(leaf, "dtype") and is_inexact(leaf)
+        return _cleared(leaf, lengths, mask, time_major, stepwise) if floating else leaf
+
+    return jax.tree.map(one, x)
+
+
+def _is_stepwise(layer: Layer) -> bool:
+    """Whether it reads one axis at most, which cannot be that of time."""
+    parts = layer._input_spec().parts if isinstance(layer, Stateless) else None
+    return parts is not None and all(len(part.shape) <= 1 for part in parts)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

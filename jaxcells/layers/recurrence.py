@@ -10,10 +10,11 @@ from jax import Array
 from jaxcells._jax.values import is_inexact
 from jaxcells.core.calling import checked_context, compiled, context_for
 from jaxcells.core.checks import check_flag, name_of
+from jaxcells.core.inputs import InputSpec
 from jaxcells.core.layer import Layer
 from jaxcells.core.placement import filled_unless, select, vary, varying_axes
-from jaxcells.core.types import DType, Params, State
-from jaxcells.layers.checks import check_cell, check_sequence
+from jaxcells.core.types import DType, Params, PyTree, State
+from jaxcells.layers.checks import check_cell, checked_sequence
 from jaxcells.layers.fused import check_fusable, fused
 from jaxcells.layers.parallel.run import parallel
 from jaxcells.layers.scan import scan
@@ -57,7 +58,7 @@ class Recurrence(Layer):
             check_fusable(self, self.cell)
 
     @property
-    def input_size(self) -> int:
+    def input_size(self) -> Any:
         """That of the cell."""
         return self.cell.input_size  # type: ignore[attr-defined]
 
@@ -87,7 +88,8 @@ class Recurrence(Layer):
         Args:
             params: The cell's params.
             state: The state to start from; None for the initial state.
-            xs: The inputs, `(*batch, T, input_size)`.
+            xs: The inputs, `(*batch, T, input_size)`; for a cell that takes a shape or a pytree,
+                `(*batch, T, *shape)` in each part.
             lengths: `(*batch,)` integers from 0 to T. Later steps are dropped.
             mask: `(*batch, T)` booleans, false where a step is dropped. A dropped step holds the
                 state and outputs zeros, and what it holds in `xs`, `times` or `resets` is ignored.
@@ -103,7 +105,8 @@ class Recurrence(Layer):
         """
         checked_context(self, {"times": times, "t0": t0, **context})
         context = checked_context(self.cell, context)
-        check_sequence(self, self.cell, xs)
+        plan = self._plan(xs)
+        self._check_given(xs)
         t0 = t0_for(self, t0, "backward" if self.reverse else "forward")
         if times is not None and "dt" in context:
             raise ValueError("Recurrence: got both dt and times; expected at most one of them.")
@@ -114,26 +117,30 @@ class Recurrence(Layer):
                 "discarded. Expected t0, the time at which the state holds."
             )
         self.cell._check_dt(context.get("dt"))
-        schedule = make_schedule(self, self._plan(xs), lengths, mask, resets, times, t0)
+        schedule = make_schedule(self, plan, lengths, mask, resets, times, t0)
         return self._run(params, state, xs, schedule, **context)
 
     @compiled
     def _run(
         self, params: Params, state: State, xs: Array, schedule: Schedule, **context: Any
     ) -> tuple[Array, State]:
-        axes, axis = varying_axes((xs, schedule)), self._time_axis(xs)
+        plan, axes = self._plan(xs), varying_axes((xs, schedule))
         state = vary(self._start(params, state, xs, **context), axes)
         initial = None if schedule.reset is None else self._start(params, None, xs, **context)
-        xs = jnp.moveaxis(xs, axis, 0)
-        if schedule.keep is not None:
-            filler = self.cell._dropped_input() if is_inexact(xs) else 0
-            xs = select(schedule.keep, xs, jnp.full_like(xs, filler))
+
+        def by_step(x: Array) -> Array:
+            x = jnp.moveaxis(x, plan.time_axis, 0)
+            if schedule.keep is None:
+                return x
+            filler = self.cell._dropped_input() if is_inexact(x) else 0
+            return select(schedule.keep, x, jnp.full_like(x, filler))
+
         own = {} if schedule.dt is None else {"dt": schedule.dt}
         if "key" in context:
-            own["key"] = jax.random.split(context.pop("key"), len(xs))
+            own["key"] = jax.random.split(context.pop("key"), plan.steps)
 
         sweep = Sweep.of(self.cell, params, initial, context)
-        steps = Steps(xs, schedule.keep, schedule.reset, own)
+        steps = Steps(jax.tree.map(by_step, xs), schedule.keep, schedule.reset, own)
         run = fused if self.fused else parallel if self.parallel else scan
         state, ys = run(sweep, state, steps, self.reverse, self.checkpoint)
 
@@ -143,16 +150,43 @@ class Recurrence(Layer):
                     schedule.valid, _last_kept(y, schedule.keep, self.reverse), jnp.nan
                 )
             valid = None if schedule.valid is None else schedule.valid[None]
-            return jnp.moveaxis(filled_unless(valid, y, jnp.nan), 0, axis)
+            return jnp.moveaxis(filled_unless(valid, y, jnp.nan), 0, plan.time_axis)
 
         return jax.tree.map(arranged, ys), filled_unless(schedule.valid, state, jnp.nan)
 
     @compiled
     def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
-        check_sequence(self, self.cell, x)
-        axis = self._time_axis(x)
-        first = jax.lax.index_in_dim(x, 0, axis, keepdims=False) if x.shape[axis] else x.sum(axis)
-        return self.cell._start(params, state, first, **context_for(self.cell, context))
+        plan = self._plan(x)
+
+        def first(part: Array) -> Array:
+            if not plan.steps:
+                return part.sum(plan.time_axis).astype(part.dtype)
+            return jax.lax.index_in_dim(part, 0, plan.time_axis, keepdims=False)
+
+        taken = context_for(self.cell, context)
+        state = self.cell._start(params, state, jax.tree.map(first, x), **taken)
+        self._check_batch(params, state, plan)
+        return state
+
+    def _check_batch(self, params: Params, state: State, plan: Plan) -> None:
+        """A function ahead of a cell hides the rank of a step, and so which axis is time."""
+        spec = self._input_spec()
+        if spec.is_exact or spec.is_vector:
+            return
+        models = jax.tree.leaves(jax.eval_shape(self.cell.init_state, params))
+        for leaf, model in zip(jax.tree.leaves(state), models, strict=True):
+            if leaf.shape != plan.batch + model.shape:
+                raise ValueError(
+                    f"Recurrence: expected the functions in {self.cell!r} to keep the number of "
+                    f"axes, and so a state of shape {plan.batch + model.shape}, got {leaf.shape}. "
+                    "Reshape xs before the Recurrence."
+                )
+
+    def _input_spec(self) -> InputSpec:
+        return self.cell._input_spec()
+
+    def _start_without_input(self, params: Params) -> State:
+        return self.cell._start_without_input(params)
 
     def _setup_state(self, params: Params) -> State:
         return self.cell._setup_state(params)
@@ -164,13 +198,10 @@ class Recurrence(Layer):
     def _needs_t0(self) -> bool:
         return self.cell._needs_t0()
 
-    def _time_axis(self, xs: Array) -> int:
-        return 0 if self.time_major else xs.ndim - 2
-
-    def _plan(self, xs: Array) -> Plan:
-        batch = xs.shape[1:-1] if self.time_major else xs.shape[:-2]
-        steps = xs.shape[self._time_axis(xs)]
-        return Plan(batch, steps, self.time_major, self.reverse, self.cell._needs_t0())
+    def _plan(self, xs: PyTree) -> Plan:
+        batch = list(checked_sequence(self, xs))
+        steps = batch.pop(0 if self.time_major else -1)
+        return Plan(tuple(batch), steps, self.time_major, self.reverse, self.cell._needs_t0())
 
 
 def _last_kept(ys: Array, keep: Array | None, reverse: bool) -> Array:

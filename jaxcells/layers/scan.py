@@ -25,7 +25,7 @@ def scan(
 ) -> tuple[State, Array]:
     """The last state and all outputs."""
     loop: Loop = functools.partial(_loop, reverse=reverse, checkpoint=checkpoint)
-    single = math.prod(steps.x.shape[1:-1]) == 1
+    single = math.prod(sweep.axes(steps)[1:]) == 1
     on_cpu: Loop = functools.partial(in_one_kernel, loop) if single else loop
     # Taking the input's product out of the loop saves a GPU a launch at each step. It makes a CPU
     # up to twice as slow, and it stores what `checkpoint` is there to spare.
@@ -57,5 +57,7 @@ def _transposed(params: Params) -> Params:
 def _hoisted(loop: Loop, sweep: Sweep, state: State, steps: Steps) -> tuple[State, Array]:
     dtype = common_dtype(state)
     params, rest = cast(sweep.params, dtype), functools.partial(step_projected, sweep.cell)
-    steps = steps._replace(x=project_inputs(params, steps.x.astype(dtype)))
+    steps = steps._replace(
+        x=project_inputs(params, sweep.cell._input_spec().converted(steps.x, dtype))
+    )
     return loop(dataclasses.replace(sweep, cell=rest, params=params), state, steps)

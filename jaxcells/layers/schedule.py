@@ -33,6 +33,11 @@ class Plan(NamedTuple):
     reverse: bool
     restart_at_t0: bool
 
+    @property
+    def time_axis(self) -> int:
+        """In the input and the output."""
+        return 0 if self.time_major else len(self.batch)
+
 
 def make_schedule(
     owner: object, plan: Plan, lengths: Any, mask: Any, resets: Any, times: Any, t0: Any

@@ -1,15 +1,17 @@
 """Layers without a state."""
 
 import dataclasses
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.core.calling import checked_context, compiled, keywords_of
-from jaxcells.core.checks import check_array, check_features, name_of
+from jaxcells.core.checks import check_array, hint_for, is_flax_module, name_of
 from jaxcells.core.layer import Component, Layer
 from jaxcells.core.placement import cast, common_dtype
 from jaxcells.core.types import DType, Params, State
@@ -27,7 +29,8 @@ class Stateless(Layer):
     ) -> tuple[Array, None]:
         """Return `(y, None)`."""
         check_no_state(self, state)
-        check_array(self, "x", x)
+        if not isinstance(x, jax.Array) and self._input_spec().is_one_array:
+            check_array(self, "x", x)
         return self._call(params, x, **checked_context(self, context)), None
 
     @compiled
@@ -35,20 +38,17 @@ class Stateless(Layer):
         return self._checked_apply(params, x, **context)
 
     def _checked_apply(self, params: Params, x: Array, **context: Any) -> Array:
-        if self._features is not None:
-            check_features(self, x, self._features)
+        spec = self._input_spec()
+        if hasattr(self, "input_size"):
+            spec.checked_axes(self, x)
         self._check_params(params)
         dtype = common_dtype(params, x)
-        return self._apply(cast(params, dtype), x.astype(dtype), **context)
+        x = spec.map(lambda part, leaf: leaf.astype(dtype) if part.dtype is None else leaf, x)
+        return self._apply(cast(params, dtype), x, **context)
 
     @abstractmethod
     def _apply(self, params: Params, x: Array) -> Array:
         """The output. Keyword-only parameters are the layer's context."""
-
-    @property
-    def _features(self) -> int | None:
-        """The size that the last axis of `x` must have."""
-        return None
 
     def _keywords(self) -> frozenset[str]:
         return keywords_of(type(self)._apply)
@@ -81,9 +81,21 @@ def as_layer(owner: object, layer: Any) -> Layer:
     if isinstance(layer, Layer):
         return layer
     if not callable(layer) or isinstance(layer, type | Component):
-        hint = " A field needs ODECell around it." if isinstance(layer, Component) else ""
+        hint = hint_for(layer)
         raise TypeError(f"{name_of(owner)}: expected a layer or a function, got {layer!r}.{hint}")
     return Function(layer)
+
+
+def check_layer(owner: object, layer: Any) -> None:
+    """Require a layer or a function, and warn of a module, whose weights are no params."""
+    as_layer(owner, layer)
+    if is_flax_module(layer):
+        warnings.warn(
+            f"{name_of(owner)}: got the Flax module {name_of(layer)}, which is called as a plain "
+            "function, so its weights are not among the params and will not be trained. Expected "
+            "jaxcells.interop.flax.as_layer(module, input_size).",
+            stacklevel=3,
+        )
 
 
 def check_no_state(owner: object, state: State) -> None:

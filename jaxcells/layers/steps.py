@@ -9,13 +9,13 @@ from jax import Array
 
 from jaxcells.core.calling import split_flags
 from jaxcells.core.placement import select
-from jaxcells.core.types import Params, State
+from jaxcells.core.types import Params, PyTree, Shape, State
 
 
 class Steps(NamedTuple):
     """What differs from step to step, with time as the leading axis."""
 
-    x: Array
+    x: PyTree
     keep: Array | None
     reset: Array | None
     context: dict[str, Array]
@@ -38,6 +38,10 @@ class Sweep:
         """Set the flags and strings of `context` apart from its arrays."""
         flags, arrays = split_flags(context)
         return cls(cell, flags, params, initial, arrays)
+
+    def axes(self, steps: Steps) -> Shape:
+        """`(T, *batch)`."""
+        return self.cell._input_spec().axes(steps.x)
 
     def before(self, state: State, step: Steps) -> State:
         """The state that the cell is given."""

@@ -17,7 +17,7 @@ from jax import Array
 
 from jaxcells._jax.values import is_inexact
 from jaxcells.core.cell import Cell
-from jaxcells.core.placement import is_complex
+from jaxcells.core.placement import common_dtype, is_complex
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.testing.compare import Mismatch, checking, close, named_leaves, require_close
@@ -45,7 +45,9 @@ def check_derivatives(trial: Trial) -> None:
         for index, name in enumerate(inputs):
             leaves[name] = leaves[name] + (amounts[index] * moves[name]).astype(leaves[name].dtype)
         moved = jax.tree.unflatten(jax.tree.structure(point), leaves.values())
-        result = result_of(cell(moved["params"], moved["state"], moved["x"], **moved["context"]))
+        result = result_of(
+            trial.call(moved["params"], moved["state"], moved["x"], moved["context"])
+        )
         # An initial state may hold infinities, as a running maximum does.
         initial = jax.tree.map(
             lambda a: jnp.where(jnp.isinf(a), 0, a), cell.init_state(moved["params"])
@@ -141,9 +143,9 @@ def _closed_form(cell: Any, point: PyTree) -> tuple[Array | None, Array | None]:
     jacobian = cell._jacobian(params, state, x) if isinstance(cell, Cell) else None
     if jacobian is None:
         return None, None
-    layout = Layout.of(state)
+    layout, dtype = Layout.of(state), common_dtype(params, x)
 
     def new_state(vector: Array) -> Array:
-        return layout.ravel(cell(params, layout.unravel(vector), x)[1], x.dtype)
+        return layout.ravel(cell(params, layout.unravel(vector), x)[1], dtype)
 
-    return jacobian.matrix(), jax.jacfwd(new_state)(layout.ravel(state, x.dtype))
+    return jacobian.matrix(), jax.jacfwd(new_state)(layout.ravel(state, dtype))

@@ -8,27 +8,25 @@ import numpy as np
 from jax import Array
 
 from jaxcells.core.types import Params, PyTree, State
-from jaxcells.layers.recurrence import Recurrence
 from jaxcells.testing.compare import checking, require_close
 from jaxcells.testing.trial import BATCH, STEPS, Trial, pick, quick_jit, result_of
 
 
 def check_transforms(trial: Trial) -> None:
     """Run the cell in every way, in one compiled program, and compare."""
-    cell, rnn = trial.cell, Recurrence(trial.cell)
-
-    def call(params: Params, state: State, x: Array, context: dict[str, Any]) -> PyTree:
-        return cell(params, state, x, **context)
+    cell, call = trial.cell, trial.call
 
     def whole(params: Params, xs: Array, context: dict[str, Any]) -> PyTree:
-        return rnn(params, None, xs, **_stamps(context))
+        return trial.run(params, None, xs, context)
 
     def chunks(params: Params, xs: Array, context: dict[str, Any]) -> PyTree:
         def chunk(state: State, part: PyTree) -> PyTree:
-            return rnn(params, state, part[0], **_stamps(part[1]))[::-1]
+            return trial.run(params, state, *part)[::-1]
 
         halves = jax.tree.map(lambda leaf: jnp.stack(jnp.split(leaf, 2, 1)), (xs, context))
-        state, ys = jax.lax.scan(chunk, cell.init_state(params, xs[:, 0]), halves)
+        x, own = pick((xs, context), np.s_[:, 0])
+        first = cell._start(params, None, x, **own, **trial.shared)
+        state, ys = jax.lax.scan(chunk, first, halves)
         return jax.tree.map(lambda y: jnp.concatenate(list(y), 1), ys), state
 
     one, last, every = (0, -1), np.s_[:, -1], np.s_[:, :]
@@ -53,8 +51,3 @@ def check_transforms(trial: Trial) -> None:
     for name, (_, _, expected) in ways.items():
         with checking(cell, name):
             require_close(results[name], expected, trial.tolerance)
-
-
-def _stamps(context: dict[str, Any]) -> dict[str, Any]:
-    """The keywords with which `Recurrence` hands out these `dt`."""
-    return {"times": jnp.cumsum(context["dt"], 1), "t0": 0.0} if context else {}

@@ -11,8 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcells._jax.values import is_inexact
+from jaxcells.core.inputs import InputSpec, Part
 from jaxcells.core.layer import Layer, setup
+from jaxcells.core.mapping import PerSample
+from jaxcells.core.placement import widened
 from jaxcells.core.types import Params, PyTree, State
+from jaxcells.layers.recurrence import Recurrence
 from jaxcells.testing.compare import checking, require_finite
 
 BATCH, STEPS = 3, 4
@@ -57,14 +61,15 @@ class Trial:
     tolerance: float
     drawn: Params  # as `setup` made them
     params: Params  # the same, moved so that none is zero
-    xs: np.ndarray
-    context: dict[str, np.ndarray]  # `dt`, for a timed cell
+    xs: PyTree
+    context: dict[str, Any]  # `dt`, for a timed cell, and each `PerSample`
+    shared: dict[str, Any]  # the other keywords
     before: State
     after: State
     ys: PyTree
 
     @classmethod
-    def of(cls, cell: Layer, tolerance: float) -> "Trial":
+    def of(cls, cell: Layer, tolerance: float, **given: Any) -> "Trial":
         """Run the cell. x64 must be on."""
         rng = np.random.default_rng(0)
         with checking(cell, "hash"):
@@ -74,14 +79,17 @@ class Trial:
             require_finite({"params": drawn})
             params = jax.tree.map(lambda leaf: _moved(rng, leaf), drawn)
             start = jax.device_get(cell.init_state(params))
-        xs = rng.normal(size=(BATCH, STEPS, cell.input_size))  # type: ignore[attr-defined]
+        xs = InputSpec.of(cell, cell.input_size).map(functools.partial(_drawn, rng))  # type: ignore[attr-defined]
         context = {"dt": rng.uniform(0.2, 1, (BATCH, STEPS))} if "dt" in cell._keywords() else {}
+        marked = {name: value for name, value in given.items() if isinstance(value, PerSample)}
+        shared = {name: value for name, value in given.items() if name not in marked}
+        context |= jax.tree.map(_at_every_step, marked)
 
         def sequence(sample: int) -> PyTree:
             state, steps = start, []
             for step in range(STEPS):
                 x, own = pick((xs, context), (sample, step))
-                y, new = jax.device_get(cell(params, state, x, **own))
+                y, new = jax.device_get(cell(params, state, x, **own, **shared))
                 require_finite({"y": y})
                 steps.append((state, new, y))
                 state = new
@@ -89,15 +97,41 @@ class Trial:
 
         with checking(cell, "step"):
             results = _stacked([sequence(sample) for sample in range(BATCH)])
-        return cls(cell, tolerance, drawn, params, xs, context, *results)
+        return cls(cell, tolerance, drawn, params, xs, context, shared, *results)
 
-    def inputs(self, index: Any) -> tuple[State, np.ndarray, dict[str, np.ndarray]]:
+    def call(self, params: Params, state: State, x: PyTree, context: dict[str, Any]) -> PyTree:
+        """One step of the cell."""
+        return self.cell(params, state, x, **context, **self.shared)
+
+    def run(self, params: Params, state: State, xs: PyTree, context: dict[str, Any]) -> PyTree:
+        """The same steps by `Recurrence`, given a context with the axes `(batch, T)`."""
+        own = {name: pick(value, np.s_[:, 0]) for name, value in context.items() if name != "dt"}
+        if "dt" in context:
+            own |= {"times": jnp.cumsum(context["dt"], 1), "t0": 0.0}
+        return Recurrence(self.cell)(params, state, xs, **own, **self.shared)
+
+    def inputs(self, index: Any) -> tuple[State, PyTree, dict[str, Any]]:
         """The state, the input and the context at `[sample, step]`."""
         return pick((self.before, self.xs, self.context), index)
 
     def result(self, index: Any) -> dict[str, PyTree]:
         """The output and the new state at `[sample, step]`."""
         return result_of(pick((self.ys, self.after), index))
+
+
+def _drawn(rng: np.random.Generator, part: Part) -> np.ndarray:
+    shape: Any = (BATCH, STEPS, *part.shape)
+    if part.dtype is None:
+        return rng.normal(size=shape)
+    return rng.integers(2, size=shape).astype(part.dtype)
+
+
+def _at_every_step(leaf: Any) -> np.ndarray:
+    leaf = np.asarray(leaf)
+    if not leaf.ndim or not len(leaf):
+        raise ValueError(f"check_cell: expected a PerSample with a batch axis, got {leaf.shape}.")
+    leaf = leaf.astype(widened(leaf.dtype, np.float64)) if is_inexact(leaf) else leaf
+    return np.repeat(leaf[np.arange(BATCH) % len(leaf), None], STEPS, 1)
 
 
 def _stacked(trees: list[PyTree]) -> PyTree:

@@ -44,7 +44,7 @@ def newton(trajectory: Trajectory) -> Iteration:
     def correction(vectors: Array) -> Array:
         return affine_scan(trajectory.jacobians(vectors, diagonal), -trajectory.residual(vectors))
 
-    guess = jnp.repeat(trajectory.first[None], len(trajectory.steps.x), 0)
+    guess = jnp.repeat(trajectory.first[None], trajectory.length, 0)
     return _iterate(correction, guess, diagonal)
 
 

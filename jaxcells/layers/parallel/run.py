@@ -25,7 +25,7 @@ def parallel(
     linear = computes_as(sweep.cell, LinearCell)
     # An integer has no Jacobian, and 16 bits cannot tell convergence from rounding.
     precise = all(is_inexact(leaf) and widened(leaf.dtype) == leaf.dtype for leaf in leaves)
-    if not steps.x.size or not (linear or precise):
+    if 0 in sweep.axes(steps) or not (linear or precise):
         return scan(sweep, state, steps, reverse, checkpoint)
 
     def run(sweep: Sweep, state: State, steps: Steps) -> tuple[State, Array]:

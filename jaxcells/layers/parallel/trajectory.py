@@ -19,7 +19,8 @@ class Trajectory:
 
     def __init__(self, sweep: Sweep, state: State, steps: Steps) -> None:
         self.sweep, self.steps = sweep, steps
-        coordinates = Coordinates(state, steps.x.ndim - 2)
+        self.length, *batch = sweep.axes(steps)
+        coordinates = Coordinates(state, len(batch))
         self.vector, self.state, self.size = coordinates.vector, coordinates.at, coordinates.size
         self.first = self.vector(state)
 

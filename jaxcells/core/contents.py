@@ -1,0 +1,70 @@
+"""What a layer holds at this moment, as a key for whatever is cached about it.
+
+A layer always equals itself. Were it the only key, a list, an array or a module among its options
+could be changed in place, and the old results would stay in force.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_FIXED = type, types.FunctionType, types.ModuleType, jax.Array
+
+
+class _Same:
+    """Equal for one object alone, which it keeps alive so that no other gets its `id`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def contents(value: Any) -> Hashable:
+    """A hashable copy of all that can be reached from `value` through attributes and items."""
+    seen: dict[int, tuple[int, Any]] = {}
+
+    def each(values: Any) -> tuple[Hashable, ...]:
+        return tuple([item if type(item) in _PLAIN else copy(item) for item in values])
+
+    def copy(value: Any) -> Hashable:
+        if isinstance(value, tuple):
+            return each(value)
+        if isinstance(value, _FIXED) or type(value).__module__.startswith(("jax.", "jaxlib.")):
+            return _Same(value) if isinstance(value, jax.Array) else _key(value)
+        if isinstance(value, np.ndarray):
+            return value.shape, value.dtype, hash(value.tobytes())
+        if id(value) in seen:
+            return _Same, seen[id(value)][0]
+        seen[id(value)] = len(seen), value
+        if isinstance(value, dict):
+            return tuple(value), each(value.values())
+        if isinstance(value, list | set | bytearray):
+            return each(value)
+        if isinstance(value, functools.partial):
+            return each((value.func, value.args, value.keywords))
+        if isinstance(value, types.MethodType):
+            return value.__func__, copy(value.__self__)
+        attributes = object.__getstate__(value)
+        return _key(value) if attributes is None else each((type(value), attributes))
+
+    return copy(value)
+
+
+def _key(value: Any) -> Hashable:
+    return _Same(value) if type(value).__hash__ is None else value
+
+
+def cached_by_contents(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`lru_cache` for a function of a layer."""
+    cached = functools.lru_cache(256)(lambda layer, _: function(layer))
+    return functools.wraps(function)(lambda layer: cached(layer, contents(layer)))

@@ -1,0 +1,109 @@
+"""Products in 16 bits, and all else in 32."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells._jax.products import with_narrow_products
+from jaxcells._jax.values import is_inexact
+from jaxcells.core.checks import hint_for
+from jaxcells.core.inputs import InputSpec
+from jaxcells.core.layer import Layer, components
+from jaxcells.core.placement import widened
+from jaxcells.core.types import DType, Params, PyTree, State
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class MixedPrecision(Layer):
+    """A layer whose products take 16-bit operands, while sums, params and state stay float32.
+
+    It has the layer's params, state and keywords, and is a cell if the layer is. A model that is
+    bfloat16 throughout cannot add a small change to a large memory; this one can. Params, states
+    and inputs that come in 16 bits are widened, and the output is float32.
+
+    Matrix products and convolutions are narrowed, also in your own layers. Those in float64, of
+    complex numbers, inside `solve`, or with a `precision` of their own stay as they are.
+
+    Args:
+        layer: Any layer, but none with `fused=True`, whose kernels are float32.
+        dtype: `jnp.bfloat16` or `jnp.float16`. The latter overflows beyond 65,504, and its
+            gradients need a scaled loss.
+    """
+
+    layer: Layer
+    dtype: DType = jnp.bfloat16
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.layer, Layer):
+            raise TypeError(
+                f"MixedPrecision: expected a layer, got {self.layer!r}.{hint_for(self.layer)}"
+            )
+        known = [dtype for dtype in (jnp.bfloat16, jnp.float16) if dtype.dtype == self.dtype]
+        if not known:
+            raise ValueError(
+                f"MixedPrecision: expected dtype to be bfloat16 or float16, got {self.dtype!r}."
+            )
+        object.__setattr__(self, "dtype", known[0])
+        if any(getattr(part, "fused", None) is True for part in components(self.layer)):
+            raise ValueError(
+                f"MixedPrecision: got {self.layer!r}; expected no fused=True in it, since a fused "
+                "kernel is float32 throughout."
+            )
+
+    @property
+    def input_size(self) -> Any:
+        """That of the layer."""
+        return self.layer.input_size  # type: ignore[attr-defined]
+
+    @property
+    def time_major(self) -> bool:
+        """That of the layer, if it reads sequences."""
+        return self.layer.time_major  # type: ignore[attr-defined]
+
+    def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
+        """Draw the layer's params, in float32 or wider."""
+        return self.layer.init(key, widened(dtype))
+
+    def init_state(self, params: Params, x: PyTree = None) -> State:
+        """The layer's initial state."""
+        return self.layer.init_state(*_wide((params, x)))
+
+    def __call__(self, params: Params, state: State, x: Any, **context: Any) -> tuple[Any, State]:
+        """Return the layer's output and new state."""
+        given = _wide((params, state, x))
+        return with_narrow_products(lambda: self.layer(*given, **context), self.dtype)
+
+    def _start(self, params: Params, state: State, x: PyTree, **context: Any) -> State:
+        return self.layer._start(*_wide((params, state, x)), **context)
+
+    def _start_without_input(self, params: Params) -> State:
+        return self.layer._start_without_input(_wide(params))
+
+    def _setup_state(self, params: Params) -> State:
+        return self.layer._setup_state(params)
+
+    def _input_spec(self) -> InputSpec:
+        return self.layer._input_spec()
+
+    def _keywords(self) -> frozenset[str]:
+        return self.layer._keywords()
+
+    def _needs_t0(self) -> bool:
+        return self.layer._needs_t0()
+
+    def _dropped_input(self) -> float:
+        return self.layer._dropped_input()
+
+    def _check_dt(self, dt: Any) -> None:
+        self.layer._check_dt(dt)
+
+
+def _wide(tree: PyTree) -> PyTree:
+    def one(leaf: Any) -> Any:
+        narrow = hasattr(leaf, "dtype") and is_inexact(leaf) and leaf.dtype.itemsize < 4
+        return leaf.astype(jnp.float32) if narrow else leaf
+
+    return jax.tree.map(one, tree)
