@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
-from jax.lax import DotAlgorithmPreset
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
-from jaxcells._jax.jaxprs import bind, is_jaxpr, opened, primitives
+from jaxcells._jax.jaxprs import equations, is_jaxpr, opened
+from jaxcells._jax.small import in_one_kernel, jaxpr_in_kernel
 from jaxcells._jax.values import PyTree
 
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
@@ -37,7 +39,7 @@ def _narrowed(value: Any, dtype: Any) -> Any:
     """A jaxpr or a parameter of an equation, rewritten. No type changes, so its holder stands."""
     if type(value) is tuple or (isinstance(value, tuple) and any(map(is_jaxpr, value))):
         return getattr(type(value), "_make", type(value))(_narrowed(item, dtype) for item in value)
-    if not is_jaxpr(value) or not primitives(value) & _PRODUCTS:
+    if not is_jaxpr(value) or not any(_is_wide(e) or jaxpr_in_kernel(e) for e in equations(value)):
         return value
     if value not in _known(dtype):
         eqns = [new for eqn in opened(value).eqns for new in _equations(eqn, dtype)]
@@ -46,27 +48,54 @@ def _narrowed(value: Any, dtype: Any) -> Any:
     return _known(dtype)[value]
 
 
+def _is_wide(eqn: Any) -> bool:
+    if eqn.primitive.name not in _PRODUCTS or eqn.params["precision"] is not None:
+        return False
+    return all(var.aval.dtype == jnp.float32 for var in (*eqn.invars, *eqn.outvars))
+
+
 def _equations(eqn: Any, dtype: Any) -> list[Any]:
-    if eqn.primitive.name not in _PRODUCTS:
-        return [eqn.replace(params={k: _narrowed(v, dtype) for k, v in eqn.params.items()})]
-    types = [var.aval for var in eqn.invars]
-    if eqn.params["precision"] is not None or any(t.dtype != jnp.float32 for t in types):
-        return [eqn]
-    params = eqn.params | {"preferred_element_type": jnp.dtype(jnp.float32)}
-    if eqn.primitive.name == "dot_general" and dtype == jnp.bfloat16:
-        # With it, the products of a gradient round their cotangents too. A CPU has no other one.
-        params["precision"] = DotAlgorithmPreset.BF16_BF16_F32
+    if _is_wide(eqn):
+        return _in_place_of(eqn, _narrow_product(eqn.primitive, eqn.params, dtype))
+    if (loop := jaxpr_in_kernel(eqn)) is not None:
+        function = jax.jit(functools.partial(in_one_kernel, jaxpr_as_fun(_narrowed(loop, dtype))))
+        return _in_place_of(eqn, lambda *args: list(map(jnp.copy, function(*args))))
+    return [eqn.replace(params={k: _narrowed(v, dtype) for k, v in eqn.params.items()})]
 
-    def product(*operands: Any) -> Any:
-        return bind(eqn, *(a.astype(dtype) for a in operands), params=params)
 
+def _narrow_product(primitive: Any, params: dict[str, Any], dtype: Any) -> Callable[..., Array]:
+    """The rule for its tangent is what makes a gradient's products narrow too.
+
+    float16 would lose small cotangents, so there they stay float32.
+    """
+    inner = dtype if dtype == jnp.bfloat16 else jnp.dtype(jnp.float32)
+
+    def apply(operands: Any, given: Any, result: Any) -> Array:
+        operands = (operand.astype(given) for operand in operands)
+        own = params | {"preferred_element_type": jnp.dtype(result)}
+        return primitive.bind(*operands, **own).astype(jnp.float32)
+
+    @jax.custom_jvp
+    def product(left: Array, right: Array) -> Array:
+        return apply((left, right), dtype, jnp.float32)
+
+    def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        pairs = (tangents[0], primals[1]), (primals[0], tangents[1])
+        moved = (pair for pair in pairs if not any(isinstance(a, SymbolicZero) for a in pair))
+        terms = (apply(pair, inner, inner) for pair in moved)
+        return product(*primals), functools.reduce(jnp.add, terms)
+
+    product.defjvp(rule, symbolic_zeros=True)
+    return product
+
+
+def _in_place_of(eqn: Any, function: Callable[..., PyTree]) -> list[Any]:
+    """The equations of `function`, which has no constants, on the variables of `eqn`."""
     with eqn.ctx.manager:
-        inner = opened(jax.make_jaxpr(product)(*types))
+        inner = opened(jax.make_jaxpr(function)(*(var.aval for var in eqn.invars)))
     names = dict(zip((*inner.invars, *inner.outvars), (*eqn.invars, *eqn.outvars), strict=True))
-    return [
-        new.replace(
-            invars=[names.get(var, var) for var in new.invars],
-            outvars=[names.get(var, var) for var in new.outvars],
-        )
-        for new in inner.eqns
-    ]
+
+    def renamed(variables: Any) -> list[Any]:
+        return [var if isinstance(var, Literal) else names.get(var, var) for var in variables]
+
+    return [e.replace(invars=renamed(e.invars), outvars=renamed(e.outvars)) for e in inner.eqns]

@@ -25,13 +25,20 @@ def in_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     )(*leaves)
     flat: Any = jaxpr_as_fun(traced)
     if kernel.fits(traced) and all(map(is_inexact, jax.tree.leaves(shapes))):
-        flat = _Small(flat)
+        flat = _Small(flat, traced)
     return jax.tree.unflatten(jax.tree.structure(shapes), flat(*leaves))
+
+
+def jaxpr_in_kernel(eqn: Any) -> Any:
+    """What an equation runs, if `in_one_kernel` made it; otherwise None."""
+    operation = getattr(eqn.params.get("traced"), "operation", None)
+    return operation.jaxpr if isinstance(operation, _Small) else None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Small(Operation):
     function: Callable[..., Arrays]
+    jaxpr: Any
 
     def run(self, *args: Array) -> Arrays:
         return self.function(*args)

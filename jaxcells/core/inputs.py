@@ -69,7 +69,12 @@ class InputSpec:
     @property
     def is_vector(self) -> bool:
         """Whether the input is a bare vector of floats."""
-        return self.is_one_array and len(self.parts[0].shape) == 1 and self.parts[0].dtype is None
+        return self.is_one_array and len(self.parts[0].shape) == 1 and not self.has_integers
+
+    @property
+    def has_integers(self) -> bool:
+        """Whether any part is declared as integers or booleans."""
+        return any(part.dtype is not None for part in self.parts)
 
     @property
     def is_exact(self) -> bool:

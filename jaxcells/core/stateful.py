@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.values import is_inexact
-from jaxcells.core.calling import compiled
+from jaxcells.core.calling import compiled, split_flags
 from jaxcells.core.checks import checked_array, leaf_shapes, name_of, same_structure
 from jaxcells.core.inputs import SizeDict
 from jaxcells.core.layer import Component
@@ -95,11 +96,18 @@ class Stateful(Component):
             time = self._as_time(time, prepared_dtype(params, state, x))
             context[name] = PerSample(time) if time.ndim else time
         shared, own = shared_and_own(self, context, samples)
+        flags, shared = split_flags(shared)
 
-        def one(state: State, x: PyTree, own: dict[str, PyTree]) -> PyTree:
-            return function(params, state, x, **shared, **own)
+        def each(params: Params, shared: Any, samples: Array, *batched: PyTree) -> PyTree:
+            def one(state: State, x: PyTree, own: dict[str, PyTree]) -> PyTree:
+                return function(params, state, x, **dict(flags), **shared, **own)
 
-        return over_samples(one, samples, state, x, own)
+            return over_samples(one, samples, *batched)
+
+        args = params, shared, samples, state, x, own
+        if self._input_spec().has_integers:  # An explicit mesh has no rule for `table[ids]`.
+            return with_auto_axes(each, *args, leading=(samples, samples.ndim))
+        return each(*args)
 
     def _as_time(self, time: Any, dtype: DType) -> Array:
         """A time as the equations want it, in a call of that dtype."""

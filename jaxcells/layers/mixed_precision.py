@@ -29,8 +29,8 @@ class MixedPrecision(Layer):
 
     Args:
         layer: Any layer, but none with `fused=True`, whose kernels are float32.
-        dtype: `jnp.bfloat16` or `jnp.float16`. The latter overflows beyond 65,504, and its
-            gradients need a scaled loss.
+        dtype: `jnp.bfloat16` or `jnp.float16`. The latter overflows beyond 65,504, and would lose
+            small gradients, so with it the products of derivatives are float32.
     """
 
     layer: Layer
