@@ -53,7 +53,7 @@ def _for_batches(written: Callable[..., State]) -> Callable[..., State]:
 
     @functools.wraps(written)
     def derivative(self: Field, params: Params, state: State, x: Array, **context: Any) -> State:
-        self._check_given(x)
+        self._check_given(params, x)
         return call(self, params, state, x, **checked_context(self, context))
 
     return derivative

@@ -36,7 +36,7 @@ class Cell(Stateful, Layer):
         self, params: Params, state: State, x: PyTree, **context: Any
     ) -> tuple[Array, State]:
         """Take one step on `x` of shape `(*batch, input_size)`; return `(y, state)`."""
-        self._check_given(x)
+        self._check_given(params, x)
         return self._call(params, state, x, **checked_context(self, context))
 
     @compiled

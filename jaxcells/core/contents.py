@@ -6,7 +6,7 @@ could be changed in place, and the old results would stay in force.
 
 import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping, MutableSequence, MutableSet
 from typing import Any
 
 import jax
@@ -46,9 +46,9 @@ def contents(value: Any) -> Hashable:
         if id(value) in seen:
             return _Same, seen[id(value)][0]
         seen[id(value)] = len(seen), value
-        if isinstance(value, dict):
+        if isinstance(value, MutableMapping):
             return tuple(value), each(value.values())
-        if isinstance(value, list | set | bytearray):
+        if isinstance(value, MutableSequence | MutableSet):
             return each(value)
         if isinstance(value, functools.partial):
             return each((value.func, value.args, value.keywords))

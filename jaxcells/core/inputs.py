@@ -14,7 +14,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxcells._jax.values import concrete_or_none, is_inexact
 from jaxcells.core.checks import check_array, check_representable, name_of
-from jaxcells.core.placement import cast, widened
+from jaxcells.core.placement import cast, common_dtype, widened
 from jaxcells.core.types import DType, PyTree, Shape
 
 
@@ -114,20 +114,22 @@ class InputSpec:
             )
         return found[0]
 
-    def check_integers(self, owner: object, x: PyTree) -> None:
+    def check_integers(self, owner: object, params: PyTree, x: PyTree) -> None:
         """Refuse concrete integers that 32 bits would wrap, and warn if a float rounds them."""
         for part, leaf in zip(self.parts, jax.tree.leaves(x), strict=True):
-            wide = jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.dtype.itemsize > 2
-            if not wide or (given := concrete_or_none(leaf)) is None:
+            held = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            feature = part.dtype is None and None not in part.shape
+            if _kind(held) != "integers" or (held == leaf.dtype and not feature):
                 continue
-            if (
-                lost := given[given.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) != given]
-            ).size:
+            if (given := concrete_or_none(leaf)) is None:
+                continue
+            if (lost := given[given.astype(held) != given]).size:
                 advice = f", since it holds {lost[0]}"
                 check_representable(owner, "an input of dtype", leaf.dtype, advice)
-            if part.dtype is None and (lost := given[given.astype(np.float32) != given]).size:
+            dtype = _holding(leaf, common_dtype(params, x))
+            if feature and (lost := given[given.astype(dtype) != given]).size:
                 warnings.warn(
-                    f"{name_of(owner)}: got the integer {lost[0]} as a feature, and float32 would "
+                    f"{name_of(owner)}: got the integer {lost[0]} as a feature, and {dtype} would "
                     "round it. Cast it yourself, or declare integers in the cell's input_size.",
                     stacklevel=4,
                 )

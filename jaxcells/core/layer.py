@@ -42,11 +42,11 @@ class Component(ABC):
         """One sample's input at one step: what `input_size` says, or else any vector."""
         return InputSpec.of(self, getattr(self, "input_size", None))
 
-    def _check_given(self, x: PyTree) -> None:
+    def _check_given(self, params: Params, x: PyTree) -> None:
         """Check what `jit` would hide: that `x` is made of arrays, and that no integer is lost."""
         if not (isinstance(x, jax.Array | np.ndarray) and x.dtype.kind == "f"):
             self._input_spec().checked_axes(self, x)
-            self._input_spec().check_integers(self, x)
+            self._input_spec().check_integers(self, params, x)
 
     def _keywords(self) -> frozenset[str]:
         """The context keywords that a call takes."""

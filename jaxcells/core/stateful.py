@@ -40,7 +40,8 @@ class Stateful(Component):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        wrap_written(cls, "init", _drawing)
+        if inspect.isfunction(inspect.getattr_static(cls, "init")):
+            wrap_written(cls, "init", _drawing)
         wrap_written(cls, "init_state", _batched_and_placed)
 
     def __post_init__(self, *args: Any) -> None:
@@ -153,20 +154,20 @@ def input_for(component: Component, params: Params, state: State, x: PyTree) -> 
 def wrap_written(cls: type, name: str, wrap: Callable[..., Any]) -> None:
     """Wrap a method that the class wrote, or took from a mixin that has not wrapped it."""
     author = next(base for base in cls.__mro__ if name in vars(base))
-    if author is cls or not issubclass(author, Stateful):
-        method = getattr(cls, name)
-        if not getattr(method, "__isabstractmethod__", False):
-            setattr(cls, name, wrap(inspect.getattr_static(cls, name)))
+    method = getattr(cls, name)
+    abstract = getattr(method, "__isabstractmethod__", False)
+    if (author is cls or not issubclass(author, Stateful)) and not abstract:
+        setattr(cls, name, wrap(method))
 
 
-def _drawing(written: Any) -> Callable[..., Params]:
+def _drawing(written: Callable[..., Params]) -> Callable[..., Params]:
     """An `init` that may ask for the state before it has all the params."""
 
     @functools.wraps(written)
     def init(self: Stateful, *args: Any, **kwargs: Any) -> Params:
         token = _DRAWING.set(True)
         try:
-            return written.__get__(self, type(self))(*args, **kwargs)
+            return written(self, *args, **kwargs)
         finally:
             _DRAWING.reset(token)
 

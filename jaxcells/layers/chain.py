@@ -13,6 +13,7 @@ from jaxcells.core.layer import Layer
 from jaxcells.core.stateful import Stateful
 from jaxcells.core.types import Params, State
 from jaxcells.layers.container import Container, child_context
+from jaxcells.layers.mixed_precision import MixedPrecision
 from jaxcells.layers.padding import without_padding
 from jaxcells.layers.stateless import Stateless, as_layer, check_layer
 
@@ -77,9 +78,8 @@ class Chain(Container):
         return self._flat()[0]._dropped_input()
 
     def _flat(self, start: int = 0) -> list[Layer]:
-        """The layers from `start` on, with inner chains opened."""
-        rest = [as_layer(self, layer) for layer in self.layers[start:]]
-        return [one for c in rest for one in (c._flat() if isinstance(c, Chain) else [c])]
+        """The layers from `start` on, with inner chains and wrappers opened."""
+        return [one for layer in self.layers[start:] for one in _opened(as_layer(self, layer))]
 
     @compiled
     def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
@@ -93,6 +93,12 @@ class Chain(Container):
             if any(stateful[index + 1 :]):
                 x = child(own, states[name], x, **taken)[0]
         return states
+
+
+def _opened(layer: Layer) -> list[Layer]:
+    if isinstance(layer, MixedPrecision):
+        return _opened(layer.layer)
+    return layer._flat() if isinstance(layer, Chain) else [layer]
 
 
 def last_stateful_key(state: dict[str, State]) -> str | None:

@@ -58,11 +58,6 @@ class MixedPrecision(Layer):
         """That of the layer."""
         return self.layer.input_size  # type: ignore[attr-defined]
 
-    @property
-    def time_major(self) -> bool:
-        """That of the layer, if it reads sequences."""
-        return self.layer.time_major  # type: ignore[attr-defined]
-
     def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
         """Draw the layer's params, in float32 or wider."""
         return self.layer.init(key, widened(dtype))

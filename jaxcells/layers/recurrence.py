@@ -106,7 +106,7 @@ class Recurrence(Layer):
         checked_context(self, {"times": times, "t0": t0, **context})
         context = checked_context(self.cell, context)
         plan = self._plan(xs)
-        self._check_given(xs)
+        self._check_given(params, xs)
         t0 = t0_for(self, t0, "backward" if self.reverse else "forward")
         if times is not None and "dt" in context:
             raise ValueError("Recurrence: got both dt and times; expected at most one of them.")

@@ -51,7 +51,7 @@ def rollout(
         check_count("rollout", steps=steps)
     context = checked_context(cell, context)
     cell._input_spec().checked_axes("rollout", x)
-    cell._check_given(x)
+    cell._check_given(params, x)
     cell._check_dt(context.get("dt"))
     feedback = _echo if feedback is None else feedback
     check_callable("rollout", feedback=feedback)

@@ -94,6 +94,16 @@ def test_a_gpu_is_given_bfloat16_in_every_product_of_a_gradient():
     assert all(re.search(r"\(tensor<\S*bf16>, tensor<\S*bf16>\)", line) for line in products)
 
 
+def test_a_chain_sees_through_it_which_steps_are_padding():
+    inner = jc.MixedPrecision(jc.Chain(jc.Recurrence(CELL, time_major=True)))
+    xs, lengths = XS[:, :4].copy(), np.array([4, 1, 4, 4])
+    xs[1:, 1] = np.nan
+    ys, _ = jc.Chain(jc.Dropout(0), inner)(
+        {"layer_1": {"layer_0": PARAMS}}, None, xs, lengths=lengths
+    )
+    assert_close(ys[:, 2], elman(xs[None, :, 2])[0])
+
+
 def test_a_convolution_of_ones_own_is_narrowed():
     kernel, x = normal(1, 1, 3, seed=1), normal(1, 1, 6)
     layer = jc.MixedPrecision(jc.Chain(lambda x: jax.lax.conv(x, kernel, (1,), "VALID")))
