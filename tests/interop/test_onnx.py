@@ -1,7 +1,6 @@
 import importlib
-import io
+import pickle
 import sys
-import warnings
 
 import jax
 import numpy as np
@@ -9,18 +8,23 @@ import pytest
 
 import jaxcells as jc
 from jaxcells.interop.onnx import from_onnx
+from tests.interop.onnx_helpers import (
+    BATCH,
+    FEATURES,
+    GATES,
+    HIDDEN,
+    ReferenceEvaluator,
+    T,
+    assert_all_close,
+    exported,
+    onnx,
+    random,
+    runtime,
+)
 
-onnx = pytest.importorskip("onnx")
-ReferenceEvaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
 op = onnx.helper.make_node
 
-T, BATCH, FEATURES, HIDDEN = 5, 4, 2, 3
 ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-
-
-def random(*shape, dtype=np.float32, seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
 
 
 def build(
@@ -72,19 +76,6 @@ def run(model, feeds, layout=0):
     each = [state["forward"], state["backward"]] if both else [state]
     last = [batch_first(np.stack(p, 1)) for p in zip(*map(jax.tree.leaves, each), strict=True)]
     return [ys if layout else ys.transpose(1, 2, 0, 3), *last]
-
-
-def assert_all_close(got, expected, tolerance=1e-5):
-    for ours, theirs in zip(got, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)
-
-
-def runtime(model, feeds):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), providers=["CPUExecutionProvider"]
-    )
-    return session.run(None, feeds)
 
 
 def conformance_cases():
@@ -156,6 +147,24 @@ def test_activations_of_each_direction_match_onnxruntime(names):
     assert_all_close(run(model, feeds), runtime(model, feeds))
 
 
+@pytest.mark.parametrize(
+    ("kind", "names", "options"),
+    [
+        ("LSTM", "HardSigmoid Relu Relu Sigmoid Softsign Softsign", {"P": random(2, 9)}),
+        (
+            "GRU",
+            "HardSigmoid Softplus HardSigmoid Tanh",
+            {"activation_alpha": [0.3, 0.1], "activation_beta": [0.4, 0.6]},
+        ),
+    ],
+)
+def test_activations_of_gated_cells_match_onnxruntime(kind, names, options):
+    model, feeds = build(kind, direction="bidirectional", activations=names.split(), **options)
+    layer, _ = from_onnx(model)
+    assert pickle.loads(pickle.dumps(layer)) == layer == from_onnx(model)[0]
+    assert_all_close(run(model, feeds), runtime(model, feeds))
+
+
 @pytest.mark.parametrize(("role", "layout"), [("initial_h", 0), ("initial_c", 1)])
 def test_a_constant_initial_state_becomes_params(role, layout):
     state = np.tile(random(2, 1, HIDDEN), (1, BATCH, 1)).swapaxes(0, layout)
@@ -199,17 +208,6 @@ def test_a_path_is_loaded_with_its_external_data(tmp_path):
         from_onnx(onnx.load(path, load_external_data=False))
 
 
-def exported(module, *args, dynamo=False, **options):
-    torch = pytest.importorskip("torch")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        if dynamo:
-            pytest.importorskip("onnxscript")
-            return torch.onnx.export(module.eval(), args, dynamo=True, verbose=False).model_proto
-        torch.onnx.export(module, args, file := io.BytesIO(), dynamo=False, **options)
-    return onnx.load_from_string(file.getvalue())
-
-
 FREE = {"input_names": ["x"], "dynamic_axes": {"x": {0: "a", 1: "b"}}}
 
 
@@ -250,13 +248,6 @@ def test_a_learnt_state_exported_by_torch_becomes_params():
     assert_all_close([ys[:, 0], last], [y.detach().numpy() for y in module(torch.tensor(x))])
 
 
-def test_a_deep_torch_model_is_refused():
-    torch = pytest.importorskip("torch")
-    model = exported(torch.nn.GRU(2, 3, num_layers=2), torch.zeros(T, BATCH, 2))
-    with pytest.raises(ValueError, match="one RNN, GRU or LSTM node, got 2"):
-        from_onnx(model)
-
-
 def ahead(*nodes, role="X"):
     return {"before": nodes, "rename": {role: "new"}}
 
@@ -271,8 +262,9 @@ REFUSED = [
     ("LSTM", {"clip": 1.0}, "clip=1.0"),
     ("LSTM", {"input_forget": 1}, "input_forget=1"),
     ("LSTM", {"linear_before_reset": 1}, "no linear_before_reset"),
-    ("LSTM", {"activations": ["HardSigmoid", "Tanh", "Tanh"]}, "HardSigmoid"),
-    ("GRU", {"activations": ["Sigmoid", "Relu"]}, "Relu"),
+    ("LSTM", {"activations": ["Sigmoid", "Tanh", "Relu"]}, "second and third"),
+    ("GRU", {"activations": ["Sigmoid", "Elu"]}, "Elu"),
+    ("GRU", {"activations": ["HardSigmoid", "Tanh"], "activation_beta": [0.5, 0.0]}, "one beta"),
     ("RNN", {"activations": ["LeakyRelu"]}, "LeakyRelu"),
     ("RNN", {"activations": ["Relu"], "direction": "bidirectional"}, "for each direction"),
     ("RNN", {"direction": "sideways"}, "sideways"),

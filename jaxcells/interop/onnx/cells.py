@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,20 +10,13 @@ from jaxcells.cells.lstm import LSTMCell
 from jaxcells.cells.rnn import RNNCell
 from jaxcells.core.checks import check_representable
 from jaxcells.core.layer import Layer
-from jaxcells.core.types import Activation, Params
+from jaxcells.core.types import Params
+from jaxcells.interop.onnx.activations import activation_options
 from jaxcells.interop.onnx.node import STATES, Node
 
 # Where ONNX keeps each of our gates. Its orders are z, r, n and i, o, f, g; peepholes i, o, f.
 _GATES = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 2, 3, 1)}
 _PEEPHOLES = (0, 2, 1)
-_GATED_ACTIVATIONS = {"GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
-_RNN_ACTIVATIONS: dict[str, Activation] = {
-    "Tanh": jnp.tanh,
-    "Relu": jax.nn.relu,
-    "Sigmoid": jax.nn.sigmoid,
-    "Softplus": jax.nn.softplus,
-    "Softsign": jax.nn.soft_sign,
-}
 
 
 def cell_and_params(node: Node, constants: dict[str, Any], index: int) -> tuple[Layer, Params]:
@@ -44,17 +36,16 @@ def cell_and_params(node: Node, constants: dict[str, Any], index: int) -> tuple[
         params["weight_ph"] = _reordered(constants["P"][index], _PEEPHOLES)
     initial = _initial_state(node, constants, index)
     options: dict[str, Any] = {"use_bias": "B" in constants, "train_state": bool(initial)}
+    options |= activation_options(node, index)
     sizes = input_size, rows // len(gates)
 
     cell: Layer
     if node.kind == "RNN":
-        cell = RNNCell(*sizes, activation=_rnn_activation(node, index), **options)
+        cell = RNNCell(*sizes, **options)
     elif node.kind == "GRU":
-        _check_gated_activations(node)
         reset_after = bool(node.attributes.get("linear_before_reset", 0))
         cell = GRUCell(*sizes, reset_after=reset_after, **options)
     else:
-        _check_gated_activations(node)
         cell = LSTMCell(*sizes, peephole="P" in constants, **options)
     return cell, {name: jnp.asarray(value) for name, value in (params | initial).items()}
 
@@ -78,6 +69,17 @@ def checked_sizes(node: Node, constants: dict[str, Any]) -> tuple[int, int]:
                 f"got {constants[role].shape}."
             )
     return inputs, hidden
+
+
+def checked_state(node: Node, role: str, array: np.ndarray, hidden: int) -> np.ndarray:
+    """An initial state as `(directions, batch, hidden)`."""
+    state = node.batch_second(array)
+    if state.ndim != 3 or state.shape[::2] != (node.directions, hidden) or not state.size:
+        raise ValueError(
+            f"from_onnx: expected {role} for {node.directions} direction(s) of {hidden} units, "
+            f"got shape {array.shape}."
+        )
+    return state
 
 
 def _reordered(array: np.ndarray, order: tuple[int, ...]) -> np.ndarray:
@@ -114,27 +116,3 @@ def _initial_state(node: Node, constants: dict[str, Any], index: int) -> dict[st
             )
         params[name] = samples[0]
     return params
-
-
-def _activations(node: Node, default: list[str]) -> list[str]:
-    return [name.capitalize() for name in node.attributes.get("activations", default)]
-
-
-def _rnn_activation(node: Node, index: int) -> Activation:
-    default = ["Tanh", "Tanh"]  # ONNX's default has two entries even for one direction.
-    names = _activations(node, default)
-    if names != default and (len(names) != node.directions or set(names) - _RNN_ACTIVATIONS.keys()):
-        raise ValueError(
-            f"from_onnx: got activations={node.attributes['activations']} on a {node.direction} "
-            f"RNN node; expected, for each direction, one of {', '.join(_RNN_ACTIVATIONS)}."
-        )
-    return _RNN_ACTIVATIONS[names[index]]
-
-
-def _check_gated_activations(node: Node) -> None:
-    expected = _GATED_ACTIVATIONS[node.kind] * node.directions
-    if _activations(node, expected) != expected:
-        raise ValueError(
-            f"from_onnx: got activations={node.attributes['activations']} on the {node.kind} node; "
-            f"expected {expected}."
-        )

@@ -1,7 +1,9 @@
-"""The recurrent node of a model, and its attributes."""
+"""A recurrent node, and its attributes."""
 
 import dataclasses
 from typing import Any
+
+import numpy as np
 
 from jaxcells.core.extras import require
 
@@ -11,7 +13,6 @@ STATES = ("initial_h", "initial_c")
 
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", *STATES, "P")
 _OWN_ATTRIBUTES = {"RNN": (), "GRU": ("linear_before_reset",), "LSTM": ("input_forget",)}
-# Alpha and beta belong to activations that are refused by name. No other reads them.
 _ATTRIBUTES = ("activation_alpha", "activation_beta", "activations", "direction", "hidden_size")
 _CHOICES = {
     "direction": ("forward", "reverse", "bidirectional"),
@@ -48,18 +49,13 @@ class Node:
         """Whether the node's own inputs and outputs have the batch axis first."""
         return self.attributes.get("layout", 0) == 1
 
+    def batch_second(self, array: np.ndarray) -> np.ndarray:
+        """The node's X or initial state, with the batch as the second of its three axes."""
+        return array.swapaxes(0, 1) if self.batch_first and array.ndim == 3 else array
 
-def find_node(model: Any) -> Node:
-    """The one recurrent node of the model. Attributes that no cell has are refused."""
-    nodes = model.graph.node
-    found = [n for n in nodes if n.op_type in _OWN_ATTRIBUTES and n.domain in STANDARD_DOMAINS]
-    if len(found) != 1:
-        kinds = ", ".join(sorted({n.op_type for n in nodes})) or "none"
-        raise ValueError(
-            f"from_onnx: expected one RNN, GRU or LSTM node, got {len(found)}. The graph's "
-            f"operators are: {kinds}."
-        )
-    (proto,) = found
+
+def read_node(proto: Any) -> Node:
+    """A recurrent node's inputs and attributes. Attributes that no cell has are refused."""
     names = _INPUTS if proto.op_type == "LSTM" else _INPUTS[:6]
     if len(proto.input) > len(names) or len(proto.input) < 3 or not all(proto.input[:3]):
         raise ValueError(
@@ -68,6 +64,11 @@ def find_node(model: Any) -> Node:
         )
     inputs = {role: name for role, name in zip(names, proto.input, strict=False) if name}
     return Node(proto, inputs, _attributes(proto))
+
+
+def is_recurrent(proto: Any) -> bool:
+    """Whether an operator is ONNX's RNN, GRU or LSTM."""
+    return proto.op_type in _OWN_ATTRIBUTES and proto.domain in STANDARD_DOMAINS
 
 
 def _attributes(proto: Any) -> dict[str, Any]:
