@@ -1,4 +1,4 @@
-"""One training step of an ODE-LSTM beside the same model in Flax with Diffrax, at equal error."""
+"""One training step of an ODE-RNN with an LSTM, beside Flax with Diffrax at equal error."""
 
 import argparse
 import functools
@@ -22,12 +22,12 @@ DRIFT = jc.Chain(jc.Dense(HIDDEN, WIDTH, activation=jnp.tanh), jc.Dense(WIDTH, H
 OPTIMISER = optax.adam(1e-3)
 
 
-def ode_lstm(**options):
+def ode_rnn(**options):
     return jc.ODERNNCell(jc.LSTMCell(INPUT, HIDDEN), DRIFT, method=jc.Tsit5(), **options)
 
 
 def by_jaxcells(params, xs, times, **options):
-    return jc.Recurrence(ode_lstm(**options))(params, None, xs, times=times)[0]
+    return jc.Recurrence(ode_rnn(**options))(params, None, xs, times=times)[0]
 
 
 def by_diffrax(params, xs, times, rtol, dt0):
@@ -80,7 +80,7 @@ def main():
     budget = parser.parse_args().budget
     print(timing.environment("flax", "diffrax"), end="\n\n")
 
-    rng, (params, _) = np.random.default_rng(0), jc.setup(jax.random.key(0), ode_lstm())
+    rng, (params, _) = np.random.default_rng(0), jc.setup(jax.random.key(0), ode_rnn())
     # Freshly drawn, the drift is so gentle that one step of any length is exact.
     params["drift"] = jax.tree.map(lambda leaf: 2 * leaf, params["drift"])
     xs = rng.normal(size=(BATCH, STEPS, INPUT)).astype(np.float32)

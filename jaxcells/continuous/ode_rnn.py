@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxcells.continuous.drift import check_drift, drift_function
 from jaxcells.continuous.solving import Options, SolvingCell, frozen_options
+from jaxcells.core.checks import check_flag
 from jaxcells.core.layer import Layer
 from jaxcells.core.placement import filled_unless
 from jaxcells.core.types import DType, Params, State
@@ -26,30 +27,46 @@ class ODERNNCell(SolvingCell):
         dh/dt = drift(h)    for t from 0 to dt
         y, state′ = cell(state with that h, x)
 
-    With an LSTM this is an ODE-LSTM (Lechner and Hasani 2020), whose `c` does not flow. The state
-    is the cell's, and the params are `{"cell": …, "drift": …}`. Each sample gets its own step
-    sizes. A failed solve gives NaN for that sample, or raises `SolveError` outside `jit`, `vmap`
-    and `Recurrence`.
+    The state is the cell's, of which only `h` flows, and the params are `{"cell": …, "drift": …}`.
+    Each sample gets its own step sizes. A failed solve gives NaN for that sample, or raises
+    `SolveError` outside `jit`, `vmap` and `Recurrence`.
 
     Args:
         cell: A cell whose state is `h` or has a field `h`. If it is timed, it too gets `dt`.
         drift: A stateless layer or a function, from `h` to its rate of change. If it names `t`,
             that runs from 0 to `dt`.
+        update_first: Whether the cell takes in `x` first, and its new `h` then flows for `dt`. The
+            output is the flowed `h`, and the cell's own is not used. With an `LSTMCell` this is
+            the ODE-LSTM of Lechner and Hasani (2020), as in their PyTorch code. In a `Recurrence`,
+            `dt` is still the gap before a stamp, so without `t0` the first step does not flow.
         **solve_options: Keywords of `solve`. Without stiffness, `method=Tsit5()` is far cheaper.
     """
 
     cell: Layer
     drift: Layer | Callable[..., Array]
     solve_options: Options
+    # `step` reads this one, since a subclass may have an `update_first` of its own.
+    _update_first: bool = dataclasses.field(default=False, init=False)
+
+    update_first = False
 
     def __init__(
-        self, cell: Layer, drift: Layer | Callable[..., Array], **solve_options: Any
+        self,
+        cell: Layer,
+        drift: Layer | Callable[..., Array],
+        *,
+        update_first: bool = False,
+        **solve_options: Any,
     ) -> None:
+        check_flag(self, update_first=update_first)
         check_sized_cell(self, cell)
         check_drift(self, drift)
         object.__setattr__(self, "cell", cell)
         object.__setattr__(self, "drift", drift)
         object.__setattr__(self, "solve_options", frozen_options(self, solve_options))
+        object.__setattr__(self, "_update_first", bool(update_first))
+        if update_first:
+            object.__setattr__(self, "update_first", True)
 
     @property
     def input_size(self) -> int:
@@ -70,12 +87,22 @@ class ODERNNCell(SolvingCell):
     ) -> tuple[Array, State]:
         """Return the output and the new state of one sample."""
         f = drift_function(self, self._drift, child_context(self._drift, 0, context))
-        h = self._flow(f, hidden_of(state), dt, params.get("drift", {}))
-        # The NaN of a failed solve goes round the cell, or it would reach the weights' gradient.
-        ok = ~jnp.isnan(h).any()
-        state = filled_unless(ok, with_hidden(state, h), 0)
         context = child_context(self.cell, 1, context | {"dt": dt})
-        return filled_unless(ok, self.cell(params.get("cell", {}), state, x, **context), jnp.nan)
+
+        def flow(state: State) -> State:
+            return with_hidden(state, self._flow(f, hidden_of(state), dt, params.get("drift", {})))
+
+        def update(state: State) -> tuple[Array, State]:
+            # A failed solve's NaN goes round the cell, or it would reach the weights' gradient.
+            ok = _is_sound(state)
+            result = self.cell(params.get("cell", {}), filled_unless(ok, state, 0), x, **context)
+            return filled_unless(ok, result, jnp.nan)
+
+        if not self._update_first:
+            return update(flow(state))
+        state = flow(update(state)[1])
+        state = filled_unless(_is_sound(state), state, jnp.nan)
+        return hidden_of(state), state
 
     @property
     def _drift(self) -> Layer:
@@ -89,3 +116,7 @@ class ODERNNCell(SolvingCell):
 
     def _setup_state(self, params: Params) -> State:
         return self.cell._setup_state(params["cell"])
+
+
+def _is_sound(state: State) -> Array:
+    return ~jnp.isnan(hidden_of(state)).any()

@@ -6,13 +6,15 @@ import jaxcells as jc
 from tests.conformance.case import Case
 
 
-def ode_rnn(params, h, x, *, dt):
-    cell, drift = params["cell"], params["drift"]
-
+def flowed(drift, h, dt):
     def f(t, h):
         return np.tanh(drift["weight"] @ h + drift["bias"])
 
-    h = solve_ivp(f, (0, float(dt)), h, "DOP853", rtol=1e-12, atol=1e-12).y[:, -1]
+    return solve_ivp(f, (0, float(dt)), h, "DOP853", rtol=1e-12, atol=1e-12).y[:, -1]
+
+
+def ode_rnn(params, h, x, *, dt):
+    cell, h = params["cell"], flowed(params["drift"], h, dt)
     h = np.tanh(cell["weight_ih"] @ x + cell["bias_ih"] + cell["weight_hh"] @ h + cell["bias_hh"])
     return h, h
 
