@@ -49,6 +49,18 @@ class GRUDCell(RNNCellBase, TimedCell):
     As in the paper, z weighs the candidate; in `GRUCell` it weighs the old state. The decays start
     out suited to gaps of about 1, so choose the unit of time accordingly.
 
+    The authors' Keras code differs from these equations:
+
+    - It feeds 1 − m, lets z weigh the old state, and orders the gates z, r, n. Those are the same
+      model with other params: reorder the gates, add each row's sum of V to `bias_ih`, negate V,
+      and then negate the rows of z in every weight and bias.
+    - Its last blend takes the undecayed h in place of ĥ, so that γ_h acts only through the gates
+      and the candidate. Its default activations are Keras's hard sigmoid for σ, and the sigmoid
+      for tanh. No option gives these.
+    - Its δ is 0 at the first step. So is ours given `times` and no `t0`; with neither, `dt` is 1
+      there too. `times=np.arange(T)` gives the authors' δ on a regular grid.
+    - It has x̄ = 0, our default, and its decay params start at 0.
+
     The state has the fields `h (H,)`, `deviation (I,)`, which is x_last − x̄, and `age (I,)`. The
     output is `h`. The params are those of `GRUCell`; `weight_mh (3H, I)`, which is V and is drawn
     by `init_weight`; `weight_dx (I,)` and `bias_dx (I,)`; and `weight_dh (H, I)` and

@@ -22,6 +22,10 @@ class MinGRUCell(LinearCell):
     the gate order z, n. There is no recurrent weight, so `init_recurrent_weight` is refused. The
     other shared options are as for `RNNCell`.
 
+    The authors' code always applies the positive g, so `positive=True` gives their model. It also
+    applies g to a trained initial state, which `train_state` takes as it is, and ends with a
+    linear layer, which here is a `Dense` after the cell.
+
     Args:
         positive: False gives g(n) = n. True gives the positive candidate of the paper's log-space
             form: g(n) = n + ½ for n ≥ 0, and σ(n) below, whose slope jumps at 0.
@@ -48,6 +52,10 @@ class MinLSTMCell(LinearCell):
 
     The state and the output are `h`. The params are `weight_ih (3H, I)` and `bias_ih (3H,)`, in
     the gate order i, f, n. The shared options are as for `MinGRUCell`.
+
+    The authors' code differs as for `MinGRUCell`, so `positive=True` gives their model. It can
+    also leave out the division, which no option does, and raise the first bias of f, which
+    `init_bias` can do.
 
     Args:
         positive: Chooses g, as for `MinGRUCell`.

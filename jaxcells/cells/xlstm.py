@@ -69,6 +69,9 @@ class SLSTMCell(_HeadedCell):
     A unit with n = 0, as at the start, has an empty memory: there m′ = i and α = 0. From then on
     n ≥ 1. The step has a kink where the arguments of max cross.
 
+    The authors' code starts the bias of f at 5 for the first unit of each head, falling to −7 for
+    the last. Here it is drawn like the others; `init_bias` takes an initialiser for each gate.
+
     The state is `SLSTMState(h, c, n, m)`, each `(H,)`, and the output is `h`. The params are
     `weight_ih (4H, I)`, `weight_hh (4H, H/N)`, `bias_ih (4H,)` and `bias_hh (4H,)`, in the gate
     order i, f, z, o. The other shared options are as for `RNNCell`.
@@ -119,6 +122,15 @@ class MLSTMCell(_HeadedCell):
 
     This is the cell alone, without the convolution and normalisation of the paper's block. The
     step has kinks where the arguments of a max cross.
+
+    In that block, the authors' code reads i and f from q, k and v, and starts both with zero
+    weights, the bias of i near 0, and that of f from 3 to 6 across the heads, for a long memory.
+    Here every gate reads x and is drawn alike, so σ(f) starts near ½. For their start:
+
+        zeros, normal = jax.nn.initializers.zeros, jax.nn.initializers.normal(0.1)
+        forget = lambda key, shape, dtype: jnp.linspace(3, 6, *shape, dtype=dtype)
+        MLSTMCell(..., init_weight=(None,) * 4 + (zeros, zeros),
+                  init_bias=(None,) * 4 + (normal, forget))
 
     The state is `MLSTMState(c, n, m)`, of shapes `(N, d, d)`, `(N, d)` and `(N,)`; it has no `h`.
     The output joins the heads' y, and has H features. The params are `weight_ih (4H + 2N, I)` and

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.nn import initializers
+from scipy.special import expit
 
 import jaxcells as jc
 from tests.conformance.cases.timed import MEAN, cfc, grud
@@ -76,6 +77,22 @@ def test_grud_decays_and_imputation_by_hand():
     imputed = [0.25, 1.25, 1.25, 0.75, 0.5, -0.75, -0.25]
     assert_close(ys, np.stack([np.tanh(imputed), 0.5 ** delta.cumsum()], 1))
     assert_close((state.deviation, state.age), (np.array([-1.0]), np.array([2.0])))
+
+
+def test_grud_takes_weights_for_the_opposite_mask_and_gate_as_its_docstring_says():
+    theirs, x, h = random_params(GRUD), np.array([NAN, 0.5], "f4"), normal(3)
+    theirs |= {name: 0 * theirs[name] for name in theirs if name.endswith(("dx", "dh"))}
+    drive = theirs["weight_ih"] @ [MEAN[0], 0.5] + theirs["weight_mh"] @ np.isnan(x)
+    drive, u = (drive + theirs["bias_ih"] + theirs["bias_hh"]).reshape(3, 3), theirs["weight_hh"]
+    r, z = expit(drive[:2] + (u[:6] @ h).reshape(2, 3))
+    expected = z * h + (1 - z) * np.tanh(drive[2] + u[6:] @ (r * h))
+
+    params = jax.tree.map(np.copy, theirs)
+    params["bias_ih"] += params["weight_mh"].sum(1)
+    params["weight_mh"] *= -1
+    for name in ("weight_ih", "weight_hh", "weight_mh", "bias_ih", "bias_hh"):
+        params[name][3:6] *= -1
+    assert_close(GRUD(params, zero_state(GRUD)._replace(h=h), x)[0], expected)
 
 
 def test_every_input_decay_of_grud_starts_where_it_has_a_gradient():

@@ -9,6 +9,7 @@ import pytest
 from scipy.special import expit, log_expit, softmax
 
 import jaxcells as jc
+from jaxcells.testing.trial import quick_jit
 from tests.core.helpers import assert_close, normal, random_params
 
 
@@ -60,6 +61,19 @@ def test_mlstm_equals_xlstm(x64):
         return [torch.stack(ys), *(part.squeeze() for part in state)]
 
     compare(jc.MLSTMCell(2, 6, num_heads=2), peer)
+
+
+def test_initialisers_give_mlstm_the_authors_start():
+    zeros, near_zero = jax.nn.initializers.zeros, jax.nn.initializers.normal(0.1)
+
+    def forget(key, shape, dtype):
+        return jnp.linspace(3, 6, *shape, dtype=dtype)
+
+    weights, biases = (None,) * 4 + (zeros, zeros), (None,) * 4 + (near_zero, forget)
+    cell = jc.MLSTMCell(2, 4, num_heads=4, init_weight=weights, init_bias=biases)
+    params = jax.device_get(quick_jit(cell.init)(jax.random.key(0)))
+    assert (params["weight_ih"] != 0).all(1).tolist() == [True] * 16 + [False] * 8
+    assert_close(params["bias_ih"][-4:], np.array([3.0, 4, 5, 6]))
 
 
 def driven_directly(cell, xs):
