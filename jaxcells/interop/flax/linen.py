@@ -3,7 +3,6 @@
 from dataclasses import field
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import linen
 from flax.core import unfreeze
@@ -11,14 +10,17 @@ from jax import Array
 
 from jaxcells.core.checks import name_of
 from jaxcells.core.layer import Layer
-from jaxcells.core.types import DType, Shape, State
+from jaxcells.core.types import DType, PyTree, Shape, State
 from jaxcells.interop.flax.wrapping import (
     check_cell,
     check_layer,
     draw,
+    feature_axes,
     first_carry,
     first_carry_unbound,
     has_trained_state,
+    initial_state,
+    param_shapes,
     with_key,
 )
 
@@ -36,7 +38,7 @@ class _LinenWrapper(linen.Module):
 
     @linen.nowrap
     def _run(
-        self, state: State, x: Array, deterministic: bool | None, context: dict[str, Any]
+        self, state: State, x: PyTree, deterministic: bool | None, context: dict[str, Any]
     ) -> tuple[Any, State]:
         def draw_key(required: bool) -> Array | None:
             if self.has_rng("dropout"):
@@ -77,10 +79,18 @@ class LinenLayer(_LinenWrapper):
         return self.layer
 
     def __call__(
-        self, x: Array, state: State = None, *, deterministic: bool | None = None, **context: Any
+        self, x: PyTree, state: State = None, *, deterministic: bool | None = None, **context: Any
     ) -> tuple[Any, State]:
         """Return `(y, state)`. A `deterministic` given here overrides the module's."""
         return self._run(state, x, deterministic, context)
+
+    def initial_state(self, x: PyTree, **context: Any) -> State:
+        """The state that a call on `x` starts from, of the very type that the call returns.
+
+        It is a first carry for a scan of one's own. Bind the module, or use
+        `module.apply(variables, x, method="initial_state")`.
+        """
+        return initial_state(self.layer, unfreeze(self._params), x, context)
 
 
 class LinenCell(_LinenWrapper, linen.RNNCellBase):
@@ -98,6 +108,8 @@ class LinenCell(_LinenWrapper, linen.RNNCellBase):
 
     def __post_init__(self) -> None:
         check_cell(self, self.cell, "LinenLayer")
+        if isinstance(self.parent, linen.RNN):  # It would fail on a pytree before it asked.
+            feature_axes(self, self.cell)
         super().__post_init__()
 
     @property
@@ -105,7 +117,7 @@ class LinenCell(_LinenWrapper, linen.RNNCellBase):
         return self.cell
 
     def __call__(
-        self, carry: State, inputs: Array, *, deterministic: bool | None = None, **context: Any
+        self, carry: State, inputs: PyTree, *, deterministic: bool | None = None, **context: Any
     ) -> tuple[State, Array]:
         """Take one step, and return `(carry, y)`, in Flax's order."""
         y, carry = self._run(carry, inputs, deterministic, context)
@@ -113,14 +125,14 @@ class LinenCell(_LinenWrapper, linen.RNNCellBase):
 
     @linen.nowrap
     def initialize_carry(self, rng: Array, input_shape: Shape) -> State:
-        """The cell's initial state for inputs of shape `(*batch, input_size)`; `rng` is unused.
+        """The cell's initial state for inputs of shape `(*batch, *input_size)`; `rng` is unused.
 
         A trained state is among the params, so for that the module must be bound.
         """
+        feature_axes(self, self.cell)
         if self.scope is not None:
             return first_carry(self.cell, tuple(input_shape), unfreeze(self._params))
-        params = jax.eval_shape(lambda: draw(jax.random.key(0), self.cell, self.param_dtype))
-        if has_trained_state(self.cell, params):
+        if has_trained_state(self.cell, param_shapes(self.cell, self.param_dtype)):
             raise ValueError(
                 f"LinenCell: got initialize_carry on an unbound module, but {self.cell!r} keeps "
                 "its initial state in its params. Expected module.bind(variables) first."
@@ -129,5 +141,5 @@ class LinenCell(_LinenWrapper, linen.RNNCellBase):
 
     @property
     def num_feature_axes(self) -> int:
-        """An input has one axis after those of the batch."""
-        return 1
+        """How many axes an input has after those of the batch."""
+        return feature_axes(self, self.cell)

@@ -9,21 +9,42 @@ from jax import Array
 
 from jaxcells.core.checks import name_of
 from jaxcells.core.layer import Layer
-from jaxcells.core.types import DType, Params, Shape, State
-from jaxcells.interop.flax.wrapping import check_cell, check_layer, draw, first_carry, with_key
+from jaxcells.core.types import DType, Params, PyTree, Shape, State
+from jaxcells.interop.flax.wrapping import (
+    check_cell,
+    check_layer,
+    draw,
+    feature_axes,
+    first_carry,
+    imported,
+    initial_state,
+    with_key,
+)
 
 
 class _NNXWrapper(nnx.Module):
     """What the NNX wrappers share: the params, and a call that may draw a key."""
 
     def __init__(
-        self, layer: Layer, rngs: nnx.Rngs, param_dtype: DType, deterministic: bool | None
+        self,
+        layer: Layer,
+        rngs: nnx.Rngs | None,
+        params: Params | None,
+        param_dtype: DType,
+        deterministic: bool | None,
     ) -> None:
-        if not isinstance(rngs, nnx.Rngs):
-            raise TypeError(f"{name_of(self)}: rngs must be an nnx.Rngs, got {name_of(rngs)}.")
+        if not isinstance(rngs, nnx.Rngs) and (rngs is not None or params is None):
+            raise TypeError(
+                f"{name_of(self)}: rngs must be an nnx.Rngs, or left out if params are given, "
+                f"got {name_of(rngs)}."
+            )
+        if params is not None:
+            params = imported(self, layer, params, param_dtype)
+        elif rngs is not None:
+            params = draw(rngs.params(), layer, param_dtype)
         self.wrapped = nnx.static(layer)
         self.deterministic = deterministic
-        self.layer = nnx.data(jax.tree.map(nnx.Param, draw(rngs.params(), layer, param_dtype)))
+        self.layer = nnx.data(jax.tree.map(nnx.Param, params))
         stream = getattr(rngs, "dropout", None) if "key" in layer._keywords() else None
         self.rngs = nnx.data(None if stream is None else stream.fork())
 
@@ -43,7 +64,7 @@ class _NNXWrapper(nnx.Module):
         )
 
     def _run(
-        self, state: State, x: Array, deterministic: bool | None, context: dict[str, Any]
+        self, state: State, x: PyTree, deterministic: bool | None, context: dict[str, Any]
     ) -> tuple[Any, State]:
         def draw_key(required: bool) -> Array | None:
             if self.rngs is not None:
@@ -65,8 +86,10 @@ class NNXLayer(_NNXWrapper):
     Args:
         layer: The layer.
         rngs: Its `params` stream draws the params. If the layer takes `key`, the module keeps a
-            fork of the `dropout` stream.
-        param_dtype: The dtype in which the params are drawn.
+            fork of the `dropout` stream. With `params` it may be left out.
+        params: The layer's params, such as imported ones, instead of drawing them.
+        param_dtype: The dtype in which the params are drawn. Given ones keep theirs, unless this
+            is another than the default.
         deterministic: As for `LinenLayer`. `eval()` and `train()` set it.
     """
 
@@ -74,18 +97,26 @@ class NNXLayer(_NNXWrapper):
         self,
         layer: Layer,
         *,
-        rngs: nnx.Rngs,
+        rngs: nnx.Rngs | None = None,
+        params: Params | None = None,
         param_dtype: DType = jnp.float32,
         deterministic: bool | None = None,
     ) -> None:
         check_layer(self, layer)
-        super().__init__(layer, rngs, param_dtype, deterministic)
+        super().__init__(layer, rngs, params, param_dtype, deterministic)
 
     def __call__(
-        self, x: Array, state: State = None, *, deterministic: bool | None = None, **context: Any
+        self, x: PyTree, state: State = None, *, deterministic: bool | None = None, **context: Any
     ) -> tuple[Any, State]:
         """Return `(y, state)`. A `deterministic` given here overrides the module's."""
         return self._run(state, x, deterministic, context)
+
+    def initial_state(self, x: PyTree, **context: Any) -> State:
+        """The state that a call on `x` starts from, of the very type that the call returns.
+
+        It is a first carry for a scan of one's own.
+        """
+        return initial_state(self.wrapped, self._params, x, context)
 
 
 class NNXCell(_NNXWrapper, nnx.RNNCellBase):
@@ -94,7 +125,8 @@ class NNXCell(_NNXWrapper, nnx.RNNCellBase):
     Args:
         cell: A cell, or a chain of cells and stateless layers.
         rngs: As for `NNXLayer`.
-        param_dtype: The dtype in which the params are drawn.
+        params: As for `NNXLayer`.
+        param_dtype: As for `NNXLayer`.
         deterministic: As for `NNXLayer`.
     """
 
@@ -102,15 +134,16 @@ class NNXCell(_NNXWrapper, nnx.RNNCellBase):
         self,
         cell: Layer,
         *,
-        rngs: nnx.Rngs,
+        rngs: nnx.Rngs | None = None,
+        params: Params | None = None,
         param_dtype: DType = jnp.float32,
         deterministic: bool | None = None,
     ) -> None:
         check_cell(self, cell, "NNXLayer")
-        super().__init__(cell, rngs, param_dtype, deterministic)
+        super().__init__(cell, rngs, params, param_dtype, deterministic)
 
     def __call__(
-        self, carry: State, inputs: Array, *, deterministic: bool | None = None, **context: Any
+        self, carry: State, inputs: PyTree, *, deterministic: bool | None = None, **context: Any
     ) -> tuple[State, Array]:
         """Take one step, and return `(carry, y)`, in Flax's order."""
         y, carry = self._run(carry, inputs, deterministic, context)
@@ -119,15 +152,16 @@ class NNXCell(_NNXWrapper, nnx.RNNCellBase):
     def initialize_carry(
         self, input_shape: Shape, rngs: Any = None, carry_init: Any = None
     ) -> State:
-        """The cell's initial state for inputs of shape `(*batch, input_size)`; `rngs` is unused."""
+        """The initial state for inputs of shape `(*batch, *input_size)`; `rngs` is unused."""
         if carry_init is not None:
             raise TypeError(
                 "NNXCell: got carry_init, but the cell makes its own initial state. Expected "
                 "None; to start elsewhere, give the RNN an initial_carry."
             )
+        feature_axes(self, self.wrapped)
         return first_carry(self.wrapped, tuple(input_shape), self._params)
 
     @property
     def num_feature_axes(self) -> int:
-        """An input has one axis after those of the batch."""
-        return 1
+        """How many axes an input has after those of the batch."""
+        return feature_axes(self, self.wrapped)

@@ -8,16 +8,54 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.checks import check_flag, name_of
+from jaxcells._jax.values import is_inexact
+from jaxcells.core.calling import checked_context
+from jaxcells.core.checks import (
+    check_array,
+    check_flag,
+    check_params,
+    hint_for,
+    leaf_shapes,
+    name_of,
+)
 from jaxcells.core.layer import Layer, setup
-from jaxcells.core.placement import common_dtype
-from jaxcells.core.types import DType, Params, Shape, State
+from jaxcells.core.placement import cast, common_dtype, select
+from jaxcells.core.types import DType, Params, PyTree, Shape, State
 from jaxcells.layers.checks import is_sequence_layer
 
 
 def draw(key: Array, layer: Layer, dtype: DType) -> Params:
     """The layer's params, with the arguments in the order of a Flax initialiser."""
     return setup(key, layer, dtype)[0]
+
+
+def param_shapes(layer: Layer, dtype: DType) -> Params:
+    """Those of what `draw` gives."""
+    return jax.eval_shape(lambda: draw(jax.random.key(0), layer, dtype))
+
+
+def imported(owner: object, layer: Layer, params: Params, dtype: DType) -> Params:
+    """`params` as JAX arrays, nested as the layer does it. Any `dtype` but the default casts."""
+    expected = param_shapes(layer, dtype)
+    given = dict(zip(leaf_shapes(params), jax.tree.leaves(params), strict=True))
+    if given.keys() != (shapes := leaf_shapes(expected)).keys():
+        raise ValueError(
+            f"{name_of(owner)}: expected params {sorted(shapes)} for {layer!r}, "
+            f"got {sorted(given)}."
+        )
+    check_params(owner, params, shapes)
+    for name, leaf in given.items():
+        check_array(owner, f"params[{name!r}]", leaf)
+    leaves = [jnp.asarray(given[name]) for name in shapes]
+    if jnp.dtype(dtype) != jnp.float32:
+        leaves = cast(leaves, dtype)
+    return jax.tree.unflatten(jax.tree.structure(expected), leaves)
+
+
+def initial_state(layer: Layer, params: Params, x: PyTree, context: dict[str, Any]) -> State:
+    """The state that a call on `x` starts from, of the very type that the call returns."""
+    layer._check_given(x)
+    return layer._start(params, None, x, **checked_context(layer, context))
 
 
 def with_key(
@@ -41,6 +79,27 @@ def with_key(
     return context if key is None else {**context, "key": key}
 
 
+def feature_axes(owner: object, cell: Layer) -> int:
+    """How many axes one sample's input has, for Flax's RNN, which takes only a single array."""
+    spec = cell._input_spec()
+    if not spec.is_one_array:
+        raise TypeError(
+            f"{name_of(owner)}: Flax's RNN takes a single array, but the input of {cell!r} is a "
+            f"pytree. Expected {name_of(owner).removesuffix('Cell')}Layer(jc.Recurrence(cell))."
+        )
+    return len(spec.parts[0].shape) or _NoAxes()
+
+
+class _NoAxes(int):
+    """Zero, such that `shape[1:-axes]` runs to the end.
+
+    Flax's RNNs find a time-major batch so. With a plain 0 they find none, and mix up its lengths.
+    """
+
+    def __neg__(self) -> Any:
+        return None
+
+
 # Where Flax withholds a value, NaN stands in for it below. An initial state that reads such a value
 # is then NaN, instead of plausible and wrong.
 
@@ -48,13 +107,19 @@ def with_key(
 @functools.partial(jax.jit, static_argnums=(0, 1), keep_unused=True)
 def first_carry(cell: Layer, input_shape: Shape, params: Params) -> State:
     """The initial state for an input of which only the shape is known."""
-    return cell.init_state(params, jnp.full(input_shape, jnp.nan, common_dtype(params)))
+    if (dtype := cell._input_spec().parts[0].dtype) is None:
+        return cell.init_state(params, jnp.full(input_shape, jnp.nan, common_dtype(params)))
+    # Integers have no NaN, so two inputs are tried.
+    states = (cell.init_state(params, jnp.full(input_shape, value, dtype)) for value in (0, 1))
+    return jax.tree.map(lambda a, b: select(a == b, a, jnp.nan) if is_inexact(a) else a, *states)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def first_carry_unbound(cell: Layer, input_shape: Shape, dtype: DType) -> State:
     """`first_carry` where the params are not known either."""
-    params = jax.tree.map(lambda leaf: leaf * jnp.nan, draw(jax.random.key(0), cell, dtype))
+    params = jax.tree.map(
+        lambda a: jnp.zeros(a.shape, a.dtype) * jnp.nan, param_shapes(cell, dtype)
+    )
     return first_carry(cell, input_shape, params)
 
 
@@ -67,8 +132,9 @@ def has_trained_state(cell: Layer, params: Params) -> bool:
 def check_layer(owner: object, layer: Any) -> None:
     """Require a layer."""
     if not isinstance(layer, Layer):
-        hint = " A field needs ODECell around it." if hasattr(layer, "derivative") else ""
-        raise TypeError(f"{name_of(owner)}: expected a jaxcells layer, got {layer!r}.{hint}")
+        raise TypeError(
+            f"{name_of(owner)}: expected a jaxcells layer, got {layer!r}.{hint_for(layer)}"
+        )
 
 
 def check_cell(owner: object, cell: Any, alternative: str) -> None:

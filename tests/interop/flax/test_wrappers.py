@@ -295,3 +295,107 @@ def test_bad_input():
             call()
     with pytest.raises(ValueError, match=r"\(\*batch, 2\), got \(3, 5\)"):
         cell.initialize_carry((3, 5))
+
+
+def test_nnx_takes_imported_params():
+    layer = jc.Chain(jc.Recurrence(RNN), jnp.tanh)
+    params = random_params(layer)
+    module = NNXLayer(layer, params=freeze({"layer_0": params["layer_0"]}))
+    assert_close(module(XS), layer(params, None, XS))
+    assert_close(nnx.to_pure_dict(nnx.state(module))["layer"]["layer_0"], params["layer_0"])
+
+    params = params["layer_0"]
+    narrow = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), params)
+    for options in {"params": narrow}, {"params": params, "param_dtype": jnp.bfloat16}:
+        assert NNXCell(RNN, **options).layer["weight_ih"].dtype == jnp.bfloat16
+    with pytest.raises(ValueError, match=r"NNXCell: expected params .*got \['layer/"):
+        NNXCell(RNN, params={"layer": params})
+    with pytest.raises(ValueError, match=r"'weight_ih'\] of shape \(3, 2\), got \(2, 3\)"):
+        NNXCell(RNN, params=params | {"weight_ih": params["weight_ih"].T})
+    with pytest.raises(TypeError, match="left out if params are given"):
+        NNXLayer(RNN)
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_initial_state_is_a_first_carry_for_a_scan(kind):
+    params = random_params(LSTM)
+    narrow = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), params)
+    if kind == "nnx":
+        module = NNXLayer(LSTM, params=narrow)
+        first = module.initial_state(XS[:, 0])
+    else:
+        module = LinenLayer(LSTM).bind(variables := {"params": {"layer": narrow}})
+        first = LinenLayer(LSTM).apply(variables, XS[:, 0], method="initial_state")
+    state, ys = jax.lax.scan(lambda state, x: module(x, state)[::-1], first, XS.swapaxes(0, 1))
+    assert_close((ys.swapaxes(0, 1), state), jc.Recurrence(LSTM)(narrow, None, XS))
+
+
+@dataclasses.dataclass(frozen=True)
+class Total(jc.Cell):
+    """Adds up all of its input, and a keyword."""
+
+    input_size: object
+
+    def init(self, key, dtype):
+        return {}
+
+    def init_state(self, params):
+        return jnp.ones(1)
+
+    def step(self, params, state, x, *, extra=0):
+        state += sum(leaf.sum() for leaf in jax.tree.leaves(x)) + extra
+        return state, state
+
+
+ID = jax.ShapeDtypeStruct((), jnp.int32)
+IDS = RANDOM.integers(9, size=(3, 4)).astype(np.int32)
+IMAGES = RANDOM.normal(size=(3, 4, 2, 2)).astype(np.float32)
+
+
+@pytest.mark.parametrize(("size", "xs"), [((2, 2), IMAGES), (ID, IDS)], ids=["images", "ids"])
+def test_flax_rnn_takes_images_and_ids(size, xs):
+    def both(xs):
+        rnn = linen.RNN(LinenCell(Total(size))).bind({"params": {"cell": {"layer": {}}}})
+        return rnn(xs), nnx.RNN(NNXCell(Total(size), params={}))(xs)
+
+    expected = 1 + xs.reshape(3, 4, -1).sum(2, keepdims=True).cumsum(1).astype(np.float32)
+    assert_close(jax.jit(both)(xs), (expected, expected))
+
+
+def test_flax_rnn_reverses_time_major_ids_by_their_lengths():
+    options = {"time_major": True, "reverse": True, "seq_lengths": np.array([3, 1, 2])}
+    cell, ids = Total(ID), IDS[:, :3]
+
+    def both(ids):
+        rnn = linen.RNN(LinenCell(cell)).bind({"params": {"cell": {"layer": {}}}})
+        return rnn(ids, **options), nnx.RNN(NNXCell(cell, params={}))(ids, **options)
+
+    for ys in jax.jit(both)(ids):
+        assert np.array_equal(np.asarray(ys)[0, :, 0], 1 + ids[[2, 0, 1], [0, 1, 2]])
+
+
+def test_all_four_take_a_dict_and_per_sample_but_flax_rnn_does_not():
+    cell = Total({"id": ID, "image": jax.ShapeDtypeStruct((2, 2), jnp.float32)})
+    xs, extra = {"id": IDS, "image": IMAGES}, jc.PerSample(XS[:, 0, 0])
+    x, variables = jax.tree.map(lambda leaf: leaf[:, 0], xs), {"params": {"layer": {}}}
+    expected = 1 + (IDS + IMAGES.sum((2, 3)) + XS[:, 0, :1]).cumsum(1)[..., None].astype("f")
+    layer = jc.Recurrence(cell)
+    for module in LinenLayer(layer).bind(variables), NNXLayer(layer, params={}):
+        assert_close(module(xs, module.initial_state(xs), extra=extra)[0], expected)
+    for module in LinenCell(cell).bind(variables), NNXCell(cell, params={}):
+        assert_close(module(None, x, extra=extra)[1], expected[:, 0])
+    for call in [
+        lambda: linen.RNN(LinenCell(cell)).init(KEY, xs),
+        lambda: nnx.RNN(NNXCell(cell, params={}))(IMAGES),
+        lambda: NNXCell(cell, params={}).initialize_carry((3,)),
+    ]:
+        with pytest.raises(TypeError, match=r"single array.*Layer\(jc.Recurrence"):
+            call()
+
+
+def test_a_carry_that_reads_withheld_ids_is_nan():
+    class FromId(Total):
+        def init_state(self, params, x=None):
+            return jnp.zeros(1) if x is None else x[..., None].astype(float)
+
+    assert np.isnan(NNXCell(FromId(ID), params={}).initialize_carry((2,))).all()
