@@ -1,7 +1,8 @@
-"""Layers and cells as modules of Flax, for both Linen and NNX, and Flax's cells as ours."""
+"""Layers and cells as modules of Flax, for both Linen and NNX, and Flax's modules as ours."""
 
 from jaxcells.interop.flax.convert import from_flax
 from jaxcells.interop.flax.linen import LinenCell, LinenLayer
+from jaxcells.interop.flax.modules import as_layer
 from jaxcells.interop.flax.nnx import NNXCell, NNXLayer
 
-__all__ = ["LinenCell", "LinenLayer", "NNXCell", "NNXLayer", "from_flax"]
+__all__ = ["LinenCell", "LinenLayer", "NNXCell", "NNXLayer", "as_layer", "from_flax"]
