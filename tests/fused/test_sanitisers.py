@@ -18,7 +18,7 @@ from jaxcells.fused import build, cpu, sequence
 from tests.fused.cells import CELLS, compare, random_case
 from tests.fused.emulation import Emulated
 
-pytestmark = pytest.mark.sanitisers
+pytestmark = [pytest.mark.sanitisers, pytest.mark.slow]
 
 POOLS = [("4", "idle"), ("3", "busy"), ("1", "idle"), ("16", "idle"), ("0", "idle")]
 
