@@ -1,18 +1,23 @@
 """The GRU."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
-from jax.nn import sigmoid
 
+from jaxcells.cells.activations import STANDARD, WithActivations, is_elementwise, taking_activations
 from jaxcells.cells.base import affine
 from jaxcells.cells.gated import GatedCell
-from jaxcells.core.types import Params
+from jaxcells.core.types import Activation, Params
+
+Product: TypeAlias = Callable[[Params, str, Array, slice], Array]  # `affine`, or a convolution
 
 
+@taking_activations
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class GRUCell(GatedCell):
+class GRUCell(GatedCell, WithActivations):
     """The gated recurrent unit (Cho et al. 2014).
 
         r = σ(W_r x + b_ir + U_r h + b_hr)
@@ -27,6 +32,8 @@ class GRUCell(GatedCell):
     Args:
         reset_after: True applies r after the product, as above and in PyTorch, Flax and Lux. False
             gives the paper's n = tanh(W_n x + b_in + U_n (r h) + b_hn), the default of ONNX.
+        activation: The function in place of tanh.
+        gate_activation: The function in place of σ, as for `LSTMCell`.
     """
 
     reset_after: bool = True
@@ -35,18 +42,40 @@ class GRUCell(GatedCell):
 
     def update(self, params: Params, state: Array, from_x: Array, from_h: Array) -> Array:
         """The new state of one sample."""
-        if not self.reset_after:
-            z, n = gates_reset_before(params, state, from_x, from_h)
-        else:
-            (r_x, z_x, n_x), (r_h, z_h, n_h) = jnp.split(from_x, 3), jnp.split(from_h, 3)
-            z, n = sigmoid(z_x + z_h), jnp.tanh(n_x + sigmoid(r_x + r_h) * n_h)
-        return (1 - z) * n + z * state
+        return gru_update(params, state, from_x, from_h, self._chosen_activations, self.reset_after)
+
+
+def gru_update(
+    params: Params,
+    h: Array,
+    from_x: Array,
+    from_h: Array,
+    activations: tuple[Activation, Activation],
+    reset_after: bool,
+    product: Product = affine,
+) -> Array:
+    """The new state, from the gates r, z, n along the last axis of `from_x` and `from_h`."""
+    if reset_after:
+        activation, gate = activations
+        (r_x, z_x, n_x), (r_h, z_h, n_h) = jnp.split(from_x, 3, -1), jnp.split(from_h, 3, -1)
+        z, n = gate(z_x + z_h), activation(n_x + gate(r_x + r_h) * n_h)
+    else:
+        z, n = gates_reset_before(params, h, from_x, from_h, activations, product)
+    return (1 - z) * n + z * h
 
 
 def gates_reset_before(
-    params: Params, h: Array, from_x: Array, from_h: Array
+    params: Params,
+    h: Array,
+    from_x: Array,
+    from_h: Array,
+    activations: tuple[Activation, Activation] = STANDARD,
+    product: Product = affine,
 ) -> tuple[Array, Array]:
     """The update gate z and the candidate n of a GRU that resets `h` before the product."""
-    split = 2 * len(h)
-    r, z = jnp.split(sigmoid(from_x[:split] + from_h[:split]), 2)
-    return z, jnp.tanh(from_x[split:] + affine(params, "hh", r * h, slice(split, None)))
+    (activation, gate), split = activations, 2 * h.shape[-1]
+    both = from_x[..., :split] + from_h[..., :split]
+    r, z = (
+        jnp.split(gate(both), 2, -1) if is_elementwise(gate) else map(gate, jnp.split(both, 2, -1))
+    )
+    return z, activation(from_x[..., split:] + product(params, "hh", r * h, slice(split, None)))

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.nn import sigmoid
 
+from jaxcells.cells.activations import WithActivations, taking_activations
 from jaxcells.cells.gated import GatedCell
 from jaxcells.core.checks import check_count
 from jaxcells.core.initializers import draw
-from jaxcells.core.types import DType, Params, Shape
+from jaxcells.core.types import Activation, DType, Params, Shape
 
 
 class LSTMState(NamedTuple):
@@ -21,8 +21,9 @@ class LSTMState(NamedTuple):
     c: Array
 
 
+@taking_activations
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class LSTMCell(GatedCell):
+class LSTMCell(GatedCell, WithActivations):
     """Long short-term memory (Hochreiter and Schmidhuber 1997).
 
         i, f, g, o = W x + b_ih + U h + b_hh
@@ -38,6 +39,9 @@ class LSTMCell(GatedCell):
             Schmidhuber 2000).
         proj_size: P, to have R, as `weight_hr (P, H)` (Sak, Senior and Beaufays 2014). Then `h`
             has P units and `weight_hh` P columns.
+        activation: The function in place of tanh, in both places.
+        gate_activation: The function in place of σ; Keras calls it `recurrent_activation`. Only
+            these keywords choose the two: a subclass's own attribute of either name has no effect.
     """
 
     peephole: bool = False
@@ -53,12 +57,8 @@ class LSTMCell(GatedCell):
 
     def update(self, params: Params, state: LSTMState, from_x: Array, from_h: Array) -> LSTMState:
         """The new state of one sample."""
-        i, f, g, o = jnp.split(from_x + from_h, 4)
-        if self.peephole:
-            p_i, p_f, p_o = jnp.split(params["weight_ph"], 3)
-            i, f = i + p_i * state.c, f + p_f * state.c
-        c = sigmoid(f) * state.c + sigmoid(i) * jnp.tanh(g)
-        h = sigmoid(o + p_o * c if self.peephole else o) * jnp.tanh(c)
+        peepholes = params["weight_ph"] if self.peephole else None
+        h, c = lstm_update(state.c, from_x + from_h, self._chosen_activations, peepholes)
         return LSTMState(h @ params["weight_hr"].T if self.proj_size else h, c)
 
     def _state_shapes(self) -> dict[str, Shape]:
@@ -72,3 +72,19 @@ class LSTMCell(GatedCell):
         if self.proj_size:
             params["weight_hr"] = draw(keys[2], None, (self.proj_size, size), dtype, size)
         return params
+
+
+def lstm_update(
+    c: Array,
+    drive: Array,
+    activations: tuple[Activation, Activation],
+    peepholes: Array | None = None,
+) -> LSTMState:
+    """The new state, from the memory and the gates i, f, g, o along the last axis of `drive`."""
+    activation, gate = activations
+    i, f, g, o = jnp.split(drive, 4, -1)
+    if peepholes is not None:
+        p_i, p_f, p_o = jnp.split(peepholes, 3)
+        i, f = i + p_i * c, f + p_f * c
+    c = gate(f) * c + gate(i) * activation(g)
+    return LSTMState(gate(o if peepholes is None else o + p_o * c) * activation(c), c)

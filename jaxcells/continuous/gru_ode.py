@@ -21,7 +21,8 @@ class GRUODE(RNNCellBase, Field):
 
     The state is `h`. If it starts within ±1 it stays there, and no unit then moves faster than 2
     per unit of time. The params and the shared options are those of `GRUCell`, and one Euler step
-    of size 1 is that cell with `reset_after=False`.
+    of size 1 is that cell with `reset_after=False`. The bounds rest on σ and tanh, so it takes no
+    other activations.
     """
 
     def derivative(self, params: Params, state: Array, x: Array) -> Array:

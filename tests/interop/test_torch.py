@@ -297,6 +297,8 @@ GRU = jc.GRUCell(2, 4)
         (recurrence(2, reset_after=False), "got reset_after=False"),
         (recurrence(2, train_state=True), "got train_state=True"),
         (jc.RNNCell(2, 4, activation=jax.nn.silu), "activation.*silu"),
+        (jc.LSTMCell(2, 4, activation=jax.nn.relu), "expected activation=tanh.*relu"),
+        (recurrence(2, gate_activation=jax.nn.hard_sigmoid), "gate_activation=sigmoid.*hard_sig"),
         (jc.MGUCell(2, 4), "got MGUCell"),
         (OwnGRU(2, 4), "got OwnGRU"),
         (jc.Recurrence(GRU, reverse=True), "got reverse=True"),

@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxcells.cells.gru import GRUCell
 from jaxcells.cells.lstm import LSTMCell
@@ -33,6 +34,12 @@ _FIXED = {
     "merge": "concat",
     "return_sequence": True,
     "time_major": False,
+}
+
+# The functions of its GRU and LSTM, each in all its spellings.
+_GATED = {
+    "activation": (jnp.tanh, jax.lax.tanh),
+    "gate_activation": (jax.nn.sigmoid, jax.lax.logistic),
 }
 
 
@@ -132,6 +139,9 @@ def _layout_of_cell(cell: Any) -> Layout:
             f"Bidirectional of one, or a Chain of those two, got {name_of(cell)}."
         )
     _check_fixed(cell)
+    for option, known in () if type(cell) is RNNCell else _GATED.items():
+        if getattr(cell, option) not in known:
+            raise ValueError(f"to_torch: expected {option}={known[0].__name__}, got {cell!r}.")
     proj_size = int(getattr(cell, "proj_size", None) or 0)
     if proj_size >= cell.hidden_size:
         raise ValueError(f"to_torch: expected a proj_size below hidden_size, got {cell!r}.")

@@ -19,11 +19,11 @@ def rnn(p, h, x, activation=np.tanh):
     return h, h
 
 
-def gru(p, h, x, reset_after=True):
+def gru(p, h, x, reset_after=True, activation=np.tanh, gate=expit):
     from_x, from_h = (drive.reshape(3, -1) for drive in drives(p, h, x))
-    r, z = expit(from_x[:2] + from_h[:2])
+    r, z = gate(from_x[:2] + from_h[:2])
     recurrent = r * from_h[2] if reset_after else drives(p, r * h, x)[1].reshape(3, -1)[2]
-    h = z * h + (1 - z) * np.tanh(from_x[2] + recurrent)
+    h = z * h + (1 - z) * activation(from_x[2] + recurrent)
     return h, h
 
 
