@@ -15,7 +15,7 @@ from jaxcells.core.types import Activation
 _ELEMENTWISE = (jnp.tanh, jax.nn.tanh, jax.nn.relu, jax.nn.sigmoid, jax.nn.softplus, jax.nn.silu)
 
 _OPTIONS = "activation", "gate_activation"
-_FIELD = "_chosen_activations"  # Pickles hold this name.
+_FIELD = "_other_activations"  # Pickles hold this name.
 STANDARD: tuple[Activation, Activation] = jnp.tanh, jax.nn.sigmoid
 
 
@@ -37,9 +37,14 @@ class WithActivations:
         activation: Activation = STANDARD[0]
         gate_activation: Activation = STANDARD[1]
 
-    _chosen_activations: tuple[Activation, Activation] = dataclasses.field(
-        default=STANDARD, repr=False
+    # None for the standard pair, so that a subclass may still pickle its `vars` as they are.
+    _other_activations: tuple[Activation, Activation] | None = dataclasses.field(
+        default=None, repr=False
     )
+
+    @property
+    def _chosen_activations(self) -> tuple[Activation, Activation]:
+        return self._other_activations or STANDARD
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # The dataclass decorator writes a subclass's `__init__` after `__init_subclass__` has run.
@@ -74,10 +79,11 @@ def _with_keywords(init: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        chosen = dict(zip(_OPTIONS, kwargs.pop(_FIELD, STANDARD), strict=True))
+        chosen = dict(zip(_OPTIONS, kwargs.pop(_FIELD, None) or STANDARD, strict=True))
         chosen |= {name: kwargs.pop(name) for name in added if name in kwargs}
         check_callable(self, **chosen)
-        init(self, *args, **kwargs, **{_FIELD: tuple(chosen.values())})
+        pair = tuple(chosen.values())
+        init(self, *args, **kwargs, **{_FIELD: None if pair == STANDARD else pair})
 
     shown = signature.replace(parameters=[*parameters.values(), *added.values()])
     __init__.__signature__ = shown  # type: ignore[attr-defined]
