@@ -1,6 +1,8 @@
 """Dropout."""
 
 import dataclasses
+from collections.abc import Sequence
+from numbers import Integral
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from jax import Array
 from jaxcells.core.checks import check_number
 from jaxcells.core.mapping import key_for_shard
 from jaxcells.core.placement import select, widened
-from jaxcells.core.types import Params
+from jaxcells.core.types import Params, Shape
 from jaxcells.layers.stateless import Stateless
 
 
@@ -23,19 +25,41 @@ class Dropout(Stateless):
 
     Args:
         rate: The probability of dropping an element, from 0 to 1.
+        broadcast_dims: The axes of `x` along which the mask is the same. Ahead of a `Recurrence`,
+            `(-2,)` keeps one mask for all steps of a sequence of vectors. Inside one, `x` is a
+            single step and has no time axis; inside `shard_map`, shards never share a mask.
     """
 
     rate: float
+    _: dataclasses.KW_ONLY
+    broadcast_dims: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         check_number(self, zero=True, rate=self.rate)
         if self.rate > 1:
             raise ValueError(f"Dropout: rate must be from 0 to 1, got {self.rate!r}.")
+        dims = self.broadcast_dims
+        if not isinstance(dims, tuple | list | range) or not all(
+            isinstance(axis, Integral) and not isinstance(axis, bool) for axis in dims
+        ):
+            raise TypeError(f"Dropout: broadcast_dims must be a tuple of integers, got {dims!r}.")
+        object.__setattr__(self, "broadcast_dims", tuple(map(int, dims)))
 
     def _apply(self, params: Params, x: Array, *, key: Array | None = None) -> Array:
+        shape = self._mask_shape(x.shape)
         if key is None or self.rate == 0:
             return x
         share = 1 - float(self.rate)
-        kept = jax.random.bernoulli(key_for_shard(key, x), np.float32(share), x.shape)
+        kept = jax.random.bernoulli(key_for_shard(key, x), np.float32(share), shape)
         scaled = (x.astype(widened(x.dtype)) / (share or 1)).astype(x.dtype)
-        return select(kept, scaled, jnp.zeros_like(x))
+        return select(jnp.broadcast_to(kept, x.shape), scaled, jnp.zeros_like(x))
+
+    def _mask_shape(self, shape: Shape) -> Shape:
+        rank = len(shape)
+        axes = {axis % rank for axis in self.broadcast_dims if -rank <= axis < rank}
+        if len(axes) != len(self.broadcast_dims):
+            raise ValueError(
+                f"Dropout: expected broadcast_dims to be distinct axes of x, of shape {shape}, "
+                f"got {self.broadcast_dims}."
+            )
+        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))

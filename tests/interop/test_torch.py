@@ -299,6 +299,10 @@ GRU = jc.GRUCell(2, 4)
         (jc.RNNCell(2, 4, activation=jax.nn.silu), "activation.*silu"),
         (jc.LSTMCell(2, 4, activation=jax.nn.relu), "expected activation=tanh.*relu"),
         (recurrence(2, gate_activation=jax.nn.hard_sigmoid), "gate_activation=sigmoid.*hard_sig"),
+        (
+            jc.Chain(recurrence(2), jc.Dropout(0.5, broadcast_dims=(1,)), recurrence(4)),
+            r"got broadcast_dims=\(1,\)",
+        ),
         (jc.MGUCell(2, 4), "got MGUCell"),
         (OwnGRU(2, 4), "got OwnGRU"),
         (jc.Recurrence(GRU, reverse=True), "got reverse=True"),

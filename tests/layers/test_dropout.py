@@ -64,3 +64,32 @@ def test_shards_stay_where_they_are_and_have_their_own_masks():
 def test_bad_rates(rate, error):
     with pytest.raises(error, match="Dropout: rate must be"):
         jc.Dropout(rate)
+
+
+@pytest.mark.parametrize("dims", [(1,), [-2], (0, -2), (-1,)], ids=str)
+def test_the_mask_is_the_same_along_broadcast_dims_and_no_other_axis(dims):
+    x = np.ones((8, 9, 10), np.float32)
+    y = np.asarray(jc.Dropout(0.5, broadcast_dims=dims)({}, None, x, key=KEY)[0])
+    assert set(y.flat) == {0, 2}
+    assert {axis for axis in range(3) if not np.ptp(y, axis).any()} == {dim % 3 for dim in dims}
+
+
+@pytest.mark.parametrize("dims", [(0,), (1,)], ids=str)
+def test_a_broadcast_mask_is_the_same_on_a_mesh(dims):
+    layer, x = jc.Dropout(0.5, broadcast_dims=dims), np.ones((4, 3, 8), np.float32)
+    expected = layer({}, None, x, key=KEY)[0]
+    mesh = jax.make_mesh((4,), ("batch",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(x, P("batch"))
+        y = layer({}, None, x, key=KEY)[0]
+    assert y.sharding.is_equivalent_to(x.sharding, 3)
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_bad_broadcast_dims():
+    for dims in 1, (0.0,), (True,), "0":
+        with pytest.raises(TypeError, match="broadcast_dims must be a tuple of integers"):
+            jc.Dropout(0.5, broadcast_dims=dims)
+    for dims in (2,), (-3,), (1, -1):
+        with pytest.raises(ValueError, match=r"distinct axes of x, of shape \(3, 4\), got \("):
+            jc.Dropout(0.5, broadcast_dims=dims)({}, None, np.ones((3, 4), np.float32))

@@ -34,6 +34,7 @@ _FIXED = {
     "merge": "concat",
     "return_sequence": True,
     "time_major": False,
+    "broadcast_dims": (),
 }
 
 # The functions of its GRU and LSTM, each in all its spellings.
@@ -100,6 +101,7 @@ def _layout_of_chain(chain: Chain) -> tuple[Layout, dict[str, str]]:
     gaps: list[list[float]] = [[]]  # the dropout rates before, between and after the layers
     for name, child in zip(chain._children, chain.layers, strict=True):
         if type(child) is Dropout:
+            _check_fixed(child)
             gaps[-1] += [float(child.rate)] if child.rate else []
         elif type(child) in (Recurrence, Bidirectional):
             names.append(name)
