@@ -33,6 +33,9 @@ class RNNCellBase(Stateful):
 
     def __post_init__(self) -> None:
         check_count(self, input_size=self.input_size, hidden_size=self.hidden_size)
+        self._check_shared_options()
+
+    def _check_shared_options(self) -> None:
         for field in dataclasses.fields(self):
             if field.type is bool:
                 check_flag(self, **{field.name: getattr(self, field.name)})
