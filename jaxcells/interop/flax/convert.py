@@ -9,25 +9,32 @@ import numpy as np
 from flax import linen, nnx
 from jax import Array
 
-from jaxcells.core.cell import Cell
+from jaxcells.cells.conv import ConvLSTMCell
 from jaxcells.core.checks import check_representable, name_of
+from jaxcells.core.layer import Layer
 from jaxcells.core.types import DType, Params, Shape
 from jaxcells.interop.flax.layouts import Layout
 from jaxcells.interop.flax.options import cell_options, layout_of, nnx_linears
+from jaxcells.layers.mixed_precision import MixedPrecision
 
 
-def from_flax(module: Any, variables: Mapping[str, Any] | None = None) -> tuple[Cell, Params]:
-    """Convert a `SimpleCell`, `LSTMCell`, `OptimizedLSTMCell` or `GRUCell` of Linen or NNX.
+def from_flax(
+    module: Any, variables: Mapping[str, Any] | None = None, *, input_size: Any = None
+) -> tuple[Layer, Params]:
+    """Convert a `SimpleCell`, `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` or `ConvLSTMCell` of Flax.
 
     Args:
-        module: The Flax cell.
+        module: The cell, of Linen or NNX.
         variables: For a Linen cell that is not bound, `{"params": ...}` as its `init` returns it.
             The arrays may be boxed. An NNX cell holds its own.
+        input_size: That of our cell. Only a `ConvLSTMCell` needs it, as `(*spatial, channels)`,
+            since its weights do not tell the size of an image.
 
     Returns:
-        `(cell, params)`, with an `RNNCell`, `LSTMCell` or `GRUCell` that gives the same outputs.
-        The biases that Flax lacks are zero. An LSTM's state is `LSTMState(h, c)`, where Flax
-        carries `(c, h)`.
+        `(cell, params)`, with an `RNNCell`, `LSTMCell`, `GRUCell` or `ConvLSTMCell` that gives the
+        same outputs. It is inside `MixedPrecision` if Flax's has float32 params and a 16-bit
+        `dtype`. The biases that Flax lacks are zero. An LSTM's state is `LSTMState(h, c)`, where
+        Flax carries `(c, h)`.
 
     Raises:
         TypeError: For any other module, or a subclass that overrides the computation.
@@ -35,23 +42,50 @@ def from_flax(module: Any, variables: Mapping[str, Any] | None = None) -> tuple[
     """
     layout = layout_of(module)
     options = cell_options(module, layout)
+    if not getattr(module, "use_bias", True):
+        layout = layout._replace(biased=())
     if isinstance(module, nnx.Module):
         arrays = _nnx_arrays(module, variables)
         prefix, linears = "", nnx_linears(module, layout)
     else:
         arrays = _linen_arrays(module, variables)
         prefix, linears = "params/", {}
-    sizes = _checked_sizes(module, layout, arrays, prefix)
-    dtype = _checked_dtype(module, linears, arrays)
+    window = options.get("kernel_size", ())
+    inputs, hidden = _checked_sizes(module, layout, arrays, prefix, window)
+    dtype, narrow = _checked_dtypes(module, linears, arrays)
 
     params = {}
     for suffix, names in ("ih", layout.from_x), ("hh", layout.from_h):
-        kernels = [arrays[f"{prefix}{name}/kernel"].T for name in names]
-        zeros = jnp.zeros_like(kernels[0][:, 0])
+        kernels = [jnp.moveaxis(arrays[f"{prefix}{n}/kernel"], (-1, -2), (0, 1)) for n in names]
+        zeros = jnp.zeros_like(kernels[0], shape=len(kernels[0]))
         biases = [arrays.get(f"{prefix}{name}/bias", zeros) for name in names]
         params[f"weight_{suffix}"] = jnp.concatenate(kernels, dtype=dtype)
         params[f"bias_{suffix}"] = jnp.concatenate(biases, dtype=dtype)
-    return layout.cell(*sizes, **options), params
+    cell = layout.cell(_input_size(module, input_size, inputs, window), hidden, **options)
+    if layout.cell is ConvLSTMCell:
+        params = _with_our_gates(params)
+    return cell if narrow is None else MixedPrecision(cell, narrow), params
+
+
+def _input_size(module: Any, given: Any, inputs: int, window: Shape) -> Any:
+    if not window and given is None:
+        return inputs
+    if np.shape(given) != ((len(window) + 1,) if window else ()) or np.ravel(given)[-1] != inputs:
+        expected = f"({'size, ' * len(window)}{inputs})" if window else inputs
+        raise ValueError(
+            f"from_flax: expected input_size={expected} for the weights of {name_of(module)}, "
+            f"got {given!r}."
+        )
+    return given
+
+
+def _with_our_gates(params: dict[str, Array]) -> dict[str, Array]:
+    """Flax's `ConvLSTMCell` has the order i, g, f, o, and adds 1 to f."""
+    ours = {}
+    for name, value in params.items():
+        i, g, f, o = jnp.split(value, 4)
+        ours[name] = jnp.concatenate([i, f + 1 if name == "bias_ih" else f, g, o])
+    return ours
 
 
 def _linen_arrays(module: Any, variables: Mapping[str, Any] | None) -> dict[str, Array]:
@@ -91,24 +125,26 @@ def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Array]:
     return arrays
 
 
-def _shapes(layout: Layout, prefix: str, inputs: int, hidden: int) -> dict[str, Shape]:
+def _shapes(
+    layout: Layout, prefix: str, window: Shape, inputs: int, hidden: int
+) -> dict[str, Shape]:
     width = layout.gates * hidden
     shapes: dict[str, Shape] = {f"{prefix}{name}/bias": (width,) for name in layout.biased}
     for names, rows in (layout.from_x, inputs), (layout.from_h, hidden):
-        shapes |= {f"{prefix}{name}/kernel": (rows, width) for name in names}
+        shapes |= {f"{prefix}{name}/kernel": (*window, rows, width) for name in names}
     return shapes
 
 
 def _checked_sizes(
-    module: Any, layout: Layout, arrays: dict[str, Array], prefix: str
+    module: Any, layout: Layout, arrays: dict[str, Array], prefix: str, window: Shape
 ) -> tuple[int, int]:
-    """`(input_size, hidden_size)`, once the keys and shapes are found to be those of the cell."""
+    """The input's and the state's features, once the keys and shapes are found to be the cell's."""
     if isinstance(module, nnx.Module):
         sizes = module.in_features, module.hidden_features  # type: ignore[attr-defined]
     else:  # A Linen cell does not know the size of its input.
         first = arrays.get(f"{prefix}{layout.from_x[0]}/kernel")
-        sizes = len(first) if first is not None and first.ndim else 1, module.features
-    shapes = _shapes(layout, prefix, *sizes)
+        sizes = first.shape[-2] if first is not None and first.ndim > 1 else 1, module.features
+    shapes = _shapes(layout, prefix, window, *sizes)
     faults = {"missing": shapes.keys() - arrays.keys(), "unexpected": arrays.keys() - shapes.keys()}
     if any(faults.values()):
         found = "; ".join(f"{kind} {', '.join(sorted(k))}" for kind, k in faults.items() if k)
@@ -122,8 +158,10 @@ def _checked_sizes(
     return sizes
 
 
-def _checked_dtype(module: Any, linears: dict[str, nnx.Linear], arrays: dict[str, Array]) -> DType:
-    """The dtype that Flax computes in. Our cells take that from their params."""
+def _checked_dtypes(
+    module: Any, linears: dict[str, nnx.Linear], arrays: dict[str, Array]
+) -> tuple[DType, DType | None]:
+    """The dtype of our params, and that of the products where Flax makes them narrower."""
     for path, array in arrays.items():
         if not jnp.issubdtype(array.dtype, jnp.floating):
             raise TypeError(f"from_flax: expected {path} to be real floating, got {array.dtype}.")
@@ -133,11 +171,15 @@ def _checked_dtype(module: Any, linears: dict[str, nnx.Linear], arrays: dict[str
         owner: stored if part.dtype is None else jax.dtypes.canonicalize_dtype(part.dtype)
         for owner, part in parts.items()
     }
+    if stored == jnp.float32:
+        for narrow in jnp.bfloat16, jnp.float16:
+            if all(dtype == narrow for dtype in dtypes.values()):
+                return stored, narrow
     widest = jnp.result_type(stored, *dtypes.values())
     for owner, dtype in dtypes.items():
         if dtype != widest:
             raise ValueError(
                 f"from_flax: {owner} has dtype={dtype}, which rounds the cell's {widest} values. "
-                f"Expected dtype={widest} or None."
+                f"Expected dtype={widest} or None, or with float32 params the same 16 bits in all."
             )
-    return widest
+    return widest, None

@@ -5,18 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen, nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
+from jaxcells.cells.conv import ConvLSTMCell
 from jaxcells.cells.rnn import RNNCell
 from jaxcells.core.checks import name_of
 from jaxcells.interop.flax.layouts import LAYOUTS, Layout
 
+_ACTIVATIONS = {"activation": "activation_fn", "gate_activation": "gate_fn"}
+_SPELLINGS = (jax.lax.logistic, jax.nn.sigmoid), (jax.lax.tanh, jnp.tanh)
+
 # The values of an option that leave the equations ours. A message names the first.
-_GATED = {
-    "gate_fn": (jax.nn.sigmoid, jax.lax.logistic),
-    "activation_fn": (jnp.tanh, jax.lax.tanh),
-}
 _ANY_CELL = {"carry_init": (jax.nn.initializers.zeros, None), "promote_dtype": (promote_dtype,)}
 _LINEAR = {
     "promote_dtype": (promote_dtype,),
@@ -36,7 +37,7 @@ def layout_of(module: Any) -> Layout:
     hint = " Convert its .cell." if isinstance(module, linen.RNN | nnx.RNN) else ""
     raise TypeError(
         "from_flax: expected an instance of Linen's or NNX's SimpleCell, LSTMCell, "
-        f"OptimizedLSTMCell or GRUCell, got {got}.{hint}"
+        f"OptimizedLSTMCell, GRUCell or ConvLSTMCell, got {got}.{hint}"
     )
 
 
@@ -55,17 +56,35 @@ def cell_options(module: Any, layout: Layout) -> dict[str, Any]:
     """The options of our cell, after refusing those of Flax's that it has no match for."""
     owner = name_of(module)
     _check_options(owner, module, _ANY_CELL)
+    if layout.cell is ConvLSTMCell:
+        _check_window(owner, module)
+        return {"kernel_size": tuple(module.kernel_size)}
     if layout.cell is not RNNCell:
-        _check_options(owner, module, _GATED)
-        return {}
+        found = {ours: _function(module, theirs) for ours, theirs in _ACTIVATIONS.items()}
+        return {
+            name: next((usual for other, usual in _SPELLINGS if function is other), function)
+            for name, function in found.items()
+        }
     if module.residual:
         raise ValueError(f"from_flax: {owner} has residual={module.residual}, expected False.")
-    if isinstance(module.activation_fn, linen.Module | nnx.Module):
+    return {"activation": _function(module, "activation_fn")}
+
+
+def _function(module: Any, option: str) -> Any:
+    if isinstance(function := getattr(module, option), linen.Module | nnx.Module):
         raise ValueError(
-            f"from_flax: {owner} has the module {name_of(module.activation_fn)} as its "
-            "activation_fn, expected a plain function."
+            f"from_flax: {name_of(module)} has the module {name_of(function)} as its {option}, "
+            "expected a plain function."
         )
-    return {"activation": module.activation_fn}
+    return function
+
+
+def _check_window(owner: str, module: Any) -> None:
+    """Flax applies these two to `h` as well, where we apply them to the input alone."""
+    if module.strides is not None and (np.asarray(module.strides) != 1).any():
+        raise ValueError(f"from_flax: {owner} has strides={module.strides}, expected 1.")
+    if module.padding != "SAME":
+        raise ValueError(f"from_flax: {owner} has padding={module.padding!r}, expected 'SAME'.")
 
 
 def _check_options(owner: str, module: Any, allowed: Mapping[str, tuple[Any, ...]]) -> None:

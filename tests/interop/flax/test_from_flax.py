@@ -9,6 +9,7 @@ from flax.core import freeze
 
 import jaxcells as jc
 from jaxcells.interop.flax import from_flax
+from jaxcells.testing.trial import quick_jit
 
 KEY = jax.random.key(0)
 RANDOM = np.random.default_rng(0)
@@ -41,14 +42,14 @@ def nnx_cell(kind, **options):
     return nnx.merge(graph, randomised(shapes)), None
 
 
-def assert_same_step(module, variables):
+def assert_same_step(module, variables, atol=1e-6):
     cell, params = from_flax(module, variables)
     lstm = isinstance(cell, jc.LSTMCell)
     call = module if variables is None else lambda *args: module.apply(variables, *args)
     carry, expected = jax.jit(lambda carry, x: call(carry, x))((C, H) if lstm else H, X)
     y, state = cell(params, jc.LSTMState(H, C) if lstm else H, X)
-    np.testing.assert_allclose(y, expected, atol=1e-6, strict=True)
-    np.testing.assert_allclose((state.c, state.h) if lstm else state, carry, atol=1e-6)
+    np.testing.assert_allclose(y, expected, atol=atol, strict=True)
+    np.testing.assert_allclose((state.c, state.h) if lstm else state, carry, atol=atol)
     return cell, params
 
 
@@ -101,20 +102,73 @@ def test_dtypes(make):
 
 
 @both
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16], ids=["bfloat16", "float16"])
+def test_a_16_bit_dtype_with_float32_params_is_mixed_precision(make, dtype):
+    cell, params = assert_same_step(
+        *make("GRUCell", dtype=dtype), atol=4 * float(jnp.finfo(dtype).eps)
+    )
+    assert cell == jc.MixedPrecision(jc.GRUCell(2, 3), dtype)
+    assert params["weight_hh"].dtype == jnp.float32
+
+
+@both
+def test_a_dtype_that_rounds_in_any_other_way_and_a_residual_are_refused(make):
+    init = {"recurrent_kernel_init": jax.nn.initializers.normal()}
+    with pytest.raises(ValueError, match="dtype=float16, which rounds"):
+        from_flax(*make("GRUCell", dtype=jnp.float16, param_dtype=jnp.bfloat16, **init))
+    with pytest.raises(ValueError, match="residual=True"):
+        from_flax(*make("SimpleCell", residual=True))
+
+
+@both
+@pytest.mark.parametrize("kind", ["LSTMCell", "OptimizedLSTMCell", "GRUCell"])
+def test_a_gated_cell_keeps_its_activations(make, kind):
+    module = make(kind, gate_fn=jax.nn.softmax, activation_fn=jax.nn.soft_sign)
+    expected = KINDS[kind](2, 3, gate_activation=jax.nn.softmax, activation=jax.nn.soft_sign)
+    assert assert_same_step(*module)[0] == expected
+
+
+def convolutional(xs, *args, **options):
+    rnn = linen.RNN(linen.ConvLSTMCell(2, *args, **options))
+    return rnn.cell, {"params": randomised(jax.eval_shape(rnn.init, KEY, xs))["params"]["cell"]}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "options", "message"),
-    [
-        ("LSTMCell", {"gate_fn": jax.nn.hard_sigmoid}, "gate_fn=hard_sigmoid, expected.*sigmoid"),
-        ("OptimizedLSTMCell", {"activation_fn": jax.nn.relu}, "activation_fn=relu"),
-        ("GRUCell", {"gate_fn": jnp.tanh}, "gate_fn=tanh"),
-        ("GRUCell", {"activation_fn": jax.nn.sigmoid}, "activation_fn=sigmoid"),
-        ("SimpleCell", {"residual": True}, "residual=True"),
-        ("GRUCell", {"dtype": jnp.bfloat16}, "dtype=bfloat16.*float32"),
-    ],
+    ("size", "kernel", "use_bias"), [((4, 3, 2), (2, 3), True), ((5, 1), (3,), False)], ids=str
 )
-def test_other_equations_are_refused(make, kind, options, message):
-    with pytest.raises(ValueError, match=message):
-        from_flax(*make(kind, **options))
+def test_a_convolutional_cell_has_flax_s_values_and_gradients(size, kernel, use_bias):
+    xs = np.random.default_rng(2).normal(size=(2, 3, *size)).astype(np.float32)
+    module, variables = convolutional(xs, kernel, use_bias=use_bias)
+
+    def ours(variables, xs):
+        cell, params = from_flax(module, variables, input_size=size)
+        assert cell == jc.ConvLSTMCell(size, 2, kernel)
+        return jc.Recurrence(cell)(params, None, xs)[0]
+
+    def theirs(variables, xs):
+        with jax.numpy_rank_promotion("allow"):
+            return linen.RNN(module).apply({"params": {"cell": variables["params"]}}, xs)
+
+    def results(function, *args):
+        ys, pullback = jax.vjp(function, *args)
+        return jax.tree.leaves((ys, pullback(jnp.cos(ys))))
+
+    both = quick_jit(lambda *args: (results(ours, *args), results(theirs, *args)))
+    for got, expected in zip(*both(variables, xs), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_what_a_convolutional_cell_needs():
+    module, variables = convolutional(np.ones((1, 2, 4, 3), np.float32), (3,))
+    for size in None, 3, (4, 2), (4, 4, 3):
+        with pytest.raises(ValueError, match=r"expected input_size=\(size, 3\)"):
+            from_flax(module, variables, input_size=size)
+    for name, value in ("strides", (2,)), ("padding", "CIRCULAR"):
+        with pytest.raises(ValueError, match=f"has {name}="):
+            from_flax(module.clone(**{name: value}), variables, input_size=(4, 3))
+    with pytest.raises(ValueError, match=r"expected input_size=2 .* got 3"):
+        from_flax(*linen_cell("GRUCell"), input_size=3)
 
 
 def test_a_start_other_than_zero_and_an_activation_with_params_are_refused():
@@ -122,6 +176,8 @@ def test_a_start_other_than_zero_and_an_activation_with_params_are_refused():
         from_flax(*linen_cell("GRUCell", carry_init=jax.nn.initializers.ones))
     with pytest.raises(ValueError, match="module PReLU as its activation_fn"):
         from_flax(*linen_cell("SimpleCell", activation_fn=linen.PReLU()))
+    with pytest.raises(ValueError, match="module PReLU as its gate_fn"):
+        from_flax(*linen_cell("GRUCell", gate_fn=linen.PReLU()))
 
 
 def test_wrong_linen_variables_are_refused():
