@@ -5,6 +5,7 @@ from jaxcells.analysis.jacobian import state_jacobian
 from jaxcells.analysis.lyapunov import lyapunov_exponents
 from jaxcells.cells.antisymmetric import AntisymmetricRNNCell
 from jaxcells.cells.cfc import CfCCell
+from jaxcells.cells.conv import ConvGRUCell, ConvLSTMCell
 from jaxcells.cells.cornn import CoRNNCell
 from jaxcells.cells.gated import GatedCell
 from jaxcells.cells.gru import GRUCell
@@ -67,6 +68,8 @@ __all__ = [
     "CfCCell",
     "Chain",
     "CoRNNCell",
+    "ConvGRUCell",
+    "ConvLSTMCell",
     "Dense",
     "Dropout",
     "Event",

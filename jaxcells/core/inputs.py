@@ -14,7 +14,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxcells._jax.values import concrete_or_none, is_inexact
 from jaxcells.core.checks import check_array, check_representable, name_of
-from jaxcells.core.placement import cast, common_dtype, widened
+from jaxcells.core.placement import cast, common_dtype, filled_unless, widened
 from jaxcells.core.types import DType, PyTree, Shape
 
 
@@ -155,15 +155,23 @@ class InputSpec:
 
         return self.map(one, x)
 
-    def full(self, value: float, dtype: DType, axes: Shape = ()) -> PyTree:
-        """An input of `value` in `dtype`, with zeros where integers are declared."""
+    def full(self, value: float, dtype: DType, axes: Shape = (), integer: int = 0) -> PyTree:
+        """An input of `value` in `dtype`, and of `integer` where integers are declared."""
         return self.map(
             lambda part: (
                 jnp.full(axes + part.shape, value, dtype)
                 if part.dtype is None
-                else jnp.zeros(axes + part.shape, part.dtype)
+                else jnp.full(axes + part.shape, integer, part.dtype)
             )
         )
+
+    def without_values(self, function: Any, dtype: DType, axes: Shape = ()) -> PyTree:
+        """`function(x)` for an unknown `x`, with NaN in whatever would depend on its values."""
+        result = function(self.full(np.nan, dtype, axes))
+        if not self.has_integers:
+            return result
+        other = function(self.full(np.nan, dtype, axes, 1))  # Integers have no NaN.
+        return jax.tree.map(lambda a, b: filled_unless(a == b, a, np.nan), result, other)
 
     def map(self, function: Any, *inputs: PyTree) -> PyTree:
         """The tree of `function(part, *leaves)`."""

@@ -78,7 +78,8 @@ class Stateful(Component):
         return self._prepare(params, state, x)[1]
 
     def _start_without_input(self, params: Params) -> State:
-        return self.init_state(params, self._input_spec().full(jnp.nan, common_dtype(params)))
+        start = functools.partial(self.init_state, params)
+        return self._input_spec().without_values(start, common_dtype(params))
 
     def _each_sample(
         self,

@@ -43,8 +43,9 @@ class Stateless(Layer):
             spec.checked_axes(self, x)
         self._check_params(params)
         dtype = common_dtype(params, x)
-        x = spec.map(lambda part, leaf: leaf.astype(dtype) if part.dtype is None else leaf, x)
-        return self._apply(cast(params, dtype), x, **context)
+        x = spec.converted(x, dtype)
+        y = self._apply(cast(params, dtype), x, **context)
+        return y if common_dtype(params, x) == dtype else cast(y, dtype)  # Integers may be wider.
 
     @abstractmethod
     def _apply(self, params: Params, x: Array) -> Array:

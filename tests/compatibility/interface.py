@@ -11,7 +11,7 @@ from jaxcells.ode.status import Solution, Stats
 from jaxcells.ode.steady import SteadyState
 
 SNAPSHOT = Path(__file__).with_name("interface.json")
-INTEROP = [f"jaxcells.interop.{name}" for name in ("flax", "torch", "onnx", "diffrax")]
+INTEROP = [f"jaxcells.interop.{name}" for name in ("flax", "torch", "onnx", "keras", "diffrax")]
 MODULES = ["jaxcells", "jaxcells.testing", *INTEROP]
 # Users get these back, but never need to import them.
 RESULTS = (Solution, Stats, FixedPoints, SteadyState, EventRecord)

@@ -144,6 +144,12 @@ def test_integers_keep_their_digits_in_16_bits(size, dtype):
     assert state.dtype == dtype
 
 
+def test_a_stateless_layer_too_gets_integers_with_their_digits():
+    params = {"weight": np.array([[1, -1]], jnp.bfloat16)}
+    y, _ = jc.Dense(2, 1, use_bias=False)(params, None, np.array([257, 256]))
+    assert y == 1 and y.dtype == jnp.bfloat16
+
+
 def test_integers_that_would_be_lost_are_named():
     params = {"unused": np.ones(1, np.float32)}
     assert Echo(TOKEN)(params, None, np.int32(2**24 + 1))[0] == 2**24 + 1

@@ -126,10 +126,17 @@ def test_reset_state_clears_nan_and_broadcasts():
 def test_a_wrong_reset_is_refused():
     class Primed(Leaky):
         def init_state(self, params, x=None):
-            return jnp.zeros(3) if x is None else x
+            return jnp.zeros(3) if x is None else 1.0 * x
+
+        def init(self, key, dtype):
+            return {"weight": jnp.ones((3, 3), dtype)}
 
     with pytest.raises(ValueError, match="depends on the input"):
         jc.reset_state(Primed(3, 3), PARAMS, normal(2, 3), [True, False])
+    with pytest.raises(ValueError, match="depends on the input"):
+        jc.reset_state(
+            Primed(jax.ShapeDtypeStruct((3,), int), 3), {"weight": normal(3, 3)}, None, True
+        )
     with pytest.raises(TypeError, match="where to be booleans, got int"):
         jc.reset_state(CELL, PARAMS, normal(2, 3), [1, 0])
     with pytest.raises(ValueError, match=r"for where of shape \(3,\), got \(2, 3\)"):

@@ -1,5 +1,6 @@
 """What the Linen and NNX wrappers share: params, dropout keys, the first carry and checks."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells._jax.values import is_inexact
 from jaxcells.core.calling import checked_context
 from jaxcells.core.checks import (
     check_array,
@@ -19,7 +19,7 @@ from jaxcells.core.checks import (
     name_of,
 )
 from jaxcells.core.layer import Layer, setup
-from jaxcells.core.placement import cast, common_dtype, select
+from jaxcells.core.placement import cast, common_dtype
 from jaxcells.core.types import DType, Params, PyTree, Shape, State
 from jaxcells.layers.checks import is_sequence_layer
 
@@ -54,7 +54,7 @@ def imported(owner: object, layer: Layer, params: Params, dtype: DType) -> Param
 
 def initial_state(layer: Layer, params: Params, x: PyTree, context: dict[str, Any]) -> State:
     """The state that a call on `x` starts from, of the very type that the call returns."""
-    layer._check_given(x)
+    layer._check_given(params, x)
     return layer._start(params, None, x, **checked_context(layer, context))
 
 
@@ -107,11 +107,9 @@ class _NoAxes(int):
 @functools.partial(jax.jit, static_argnums=(0, 1), keep_unused=True)
 def first_carry(cell: Layer, input_shape: Shape, params: Params) -> State:
     """The initial state for an input of which only the shape is known."""
-    if (dtype := cell._input_spec().parts[0].dtype) is None:
-        return cell.init_state(params, jnp.full(input_shape, jnp.nan, common_dtype(params)))
-    # Integers have no NaN, so two inputs are tried.
-    states = (cell.init_state(params, jnp.full(input_shape, value, dtype)) for value in (0, 1))
-    return jax.tree.map(lambda a, b: select(a == b, a, jnp.nan) if is_inexact(a) else a, *states)
+    spec = cell._input_spec()
+    spec = dataclasses.replace(spec, parts=(dataclasses.replace(spec.parts[0], shape=input_shape),))
+    return spec.without_values(functools.partial(cell.init_state, params), common_dtype(params))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
