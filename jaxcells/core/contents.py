@@ -6,6 +6,7 @@ could be changed in place, and the old results would stay in force.
 
 import functools
 import types
+import weakref
 from collections.abc import Callable, Hashable, MutableMapping, MutableSequence, MutableSet
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _FIXED = type, types.FunctionType, types.ModuleType, jax.Array
+_UNCHANGING = weakref.WeakValueDictionary[int, Any]()  # by their `id`
 
 
 class _Same:
@@ -30,7 +32,12 @@ class _Same:
 
 
 def contents(value: Any) -> Hashable:
-    """A hashable copy of all that can be reached from `value` through attributes and items."""
+    """A hashable copy of all that can be reached from `value` through attributes and items.
+
+    It is None if none of that can change, as with the library's own layers.
+    """
+    if id(value) in _UNCHANGING:
+        return None
     seen: dict[int, tuple[int, Any]] = {}
 
     def each(values: Any) -> tuple[Hashable, ...]:
@@ -41,11 +48,11 @@ def contents(value: Any) -> Hashable:
             return each(value)
         if isinstance(value, _FIXED) or type(value).__module__.startswith(("jax.", "jaxlib.")):
             return _Same(value) if isinstance(value, jax.Array) else _key(value)
-        if isinstance(value, np.ndarray):
-            return value.shape, value.dtype, hash(value.tobytes())
         if id(value) in seen:
             return _Same, seen[id(value)][0]
         seen[id(value)] = len(seen), value
+        if isinstance(value, np.ndarray):
+            return value.shape, value.dtype, hash(value.tobytes())
         if isinstance(value, MutableMapping):
             return tuple(value), each(value.values())
         if isinstance(value, MutableSequence | MutableSet):
@@ -55,9 +62,21 @@ def contents(value: Any) -> Hashable:
         if isinstance(value, types.MethodType):
             return value.__func__, copy(value.__self__)
         attributes = object.__getstate__(value)
+        if _is_frozen(value) and isinstance(attributes, dict):
+            attributes = tuple(attributes.items())
         return _key(value) if attributes is None else each((type(value), attributes))
 
-    return copy(value)
+    copied = copy(value)
+    if not (seen and all(_is_frozen(each) for _, each in seen.values())):
+        return copied
+    if hasattr(value, "__weakref__"):
+        _UNCHANGING[id(value)] = value
+    return None
+
+
+def _is_frozen(value: Any) -> bool:
+    """A plain subclass of a frozen dataclass is not: it may set other attributes."""
+    return getattr(vars(type(value)).get("__dataclass_params__"), "frozen", False)
 
 
 def _key(value: Any) -> Hashable:

@@ -43,9 +43,9 @@ class InputSpec:
     @classmethod
     def of(cls, owner: object, size: Any) -> "InputSpec":
         """Read a number of features (None for any), a shape, or a pytree of `ShapeDtypeStruct`."""
-        if size is None or isinstance(size, Integral):
-            size = Part((None if size is None else int(size),))
-        elif isinstance(size, tuple | list) and all(isinstance(n, Integral) for n in size):
+        if size is None or (isinstance(size, int | np.integer) and size):
+            return _vector(size)
+        if isinstance(size, tuple | list) and all(isinstance(n, Integral) for n in size):
             size = ShapeDtypeStruct(size, jnp.float32)
         leaves, structure = jax.tree.flatten(dict(size) if isinstance(size, SizeDict) else size)
         parts = tuple(map(_part, leaves))
@@ -85,7 +85,8 @@ class InputSpec:
         self, owner: object, x: PyTree, name: str = "x", axes: str = "*batch"
     ) -> Shape:
         """Require such an input behind `axes`, of which a starred one may be none; return those."""
-        if jax.tree.structure(x) != self.structure:
+        leaves, structure = jax.tree_util.tree_flatten_with_path(x)
+        if structure != self.structure:
             if self.is_one_array:
                 check_array(owner, name, x)
             raise TypeError(
@@ -93,8 +94,8 @@ class InputSpec:
                 f"got {jax.tree.map(np.shape, x)}."
             )
         least, found = axes.count(","), []
-        for part, (path, leaf) in zip(self.parts, jax.tree.leaves_with_path(x), strict=True):
-            label = name + jax.tree_util.keystr(path)
+        for part, (path, leaf) in zip(self.parts, leaves, strict=True):
+            label = name + jax.tree_util.keystr(path) if path else name
             check_array(owner, label, leaf)
             if not part.fits(leaf.shape) or leaf.ndim < len(part.shape) + least:
                 raise ValueError(
@@ -193,9 +194,14 @@ class _Text(str):
     __repr__ = str.__str__
 
 
+@functools.cache
+def _vector(size: int | None) -> InputSpec:
+    return InputSpec(jax.tree.structure(0), (Part((size and int(size),)),))
+
+
 def _part(leaf: Any) -> Part | None:
     if not isinstance(leaf, ShapeDtypeStruct):
-        return leaf if isinstance(leaf, Part) else None
+        return None
     inexact = jnp.issubdtype(leaf.dtype, jnp.inexact)
     return Part(tuple(leaf.shape), None if inexact else jax.dtypes.canonicalize_dtype(leaf.dtype))
 
