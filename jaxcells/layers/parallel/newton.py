@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcells._jax.unvmap import unvmap_max
@@ -41,8 +42,9 @@ def newton(trajectory: Trajectory) -> Iteration:
     """Iterate from a trajectory that stays at its first state. This is never differentiated."""
     diagonal = _is_wide(trajectory)
 
-    def correction(vectors: Array) -> Array:
-        return affine_scan(trajectory.jacobians(vectors, diagonal), -trajectory.residual(vectors))
+    def correction(vectors: Array, noise: Array) -> tuple[Array, Array]:
+        residual, passed = jax.jvp(trajectory.residual, (vectors,), (noise,))
+        return affine_scan(trajectory.jacobians(vectors, diagonal), -residual), passed
 
     guess = jnp.repeat(trajectory.first[None], trajectory.length, 0)
     return _iterate(correction, guess, diagonal)
@@ -58,8 +60,12 @@ def states_before(sweep: Sweep, state: State, steps: Steps) -> State:
     def solve(matvec: Callable[[Array], Array], b: Array, transposed: bool) -> Array:
         approximate = transposed_affine_scan if transposed else affine_scan
         jacobians, zero = frozen.jacobians(solution, diagonal), jnp.zeros_like(b)
+
+        def correction(v: Array, noise: Array) -> tuple[Array, Array]:
+            return approximate(jacobians, b - matvec(v)), matvec(noise)
+
         return _or_else(
-            _iterate(lambda v: approximate(jacobians, b - matvec(v)), zero, diagonal),
+            _iterate(correction, zero, diagonal),
             lambda: jax.vjp(sequential, zero)[1](b)[0] if transposed else sequential(b),
         )
 
@@ -78,25 +84,52 @@ def _is_wide(trajectory: Trajectory) -> bool:
     return trajectory.size > WHOLE_JACOBIAN_UP_TO
 
 
-def _iterate(correction: Callable[[Array], Array], guess: Array, diagonal: bool) -> Iteration:
+def _iterate(
+    correction: Callable[[Array, Array], tuple[Array, Array]], guess: Array, diagonal: bool
+) -> Iteration:
+    """`correction(value, noise)` gives the next step, and what `noise` does to the residual."""
     # It is the correction that must be small, not the residual: in a chaotic sequence a tiny
     # residual stands for a large error. The diagonal alone converges linearly, so its last
     # correction understates the error, and is held to less.
     finfo = jnp.finfo(guess.dtype)
     most, tolerance = (100, 30 * finfo.eps) if diagonal else (30, 250 * finfo.eps)
+    signs = _signs(guess)
 
     def improve(last: Iteration) -> Iteration:
         with jax.default_matmul_precision("highest"):
-            step = correction(last.value)
+            step, passed = correction(last.value, last.value * signs)
         value = last.value + step
-        size = jnp.abs(value).max(0, keepdims=True)
-        size = jnp.maximum(size, jnp.maximum(size.max(-1, keepdims=True) / 4, finfo.tiny))
-        ratio = jnp.abs(step) / size / tolerance
+        ratio = jnp.abs(step) / _sizes(value, passed) / tolerance
         # A maximum across devices may pass over NaN, where a sum does not.
         return Iteration(value, last.rounds + 1, ratio.max() + 0 * ratio.sum())
 
     first = vary(Iteration(guess, jnp.int32(0), jnp.full((), 2, guess.dtype)), varying_axes(guess))
     return jax.lax.while_loop(lambda i: (i.change > 1) & (i.rounds < most), improve, first)
+
+
+def _signs(like: Array) -> Array:
+    """Fixed random signs for each step and unit. The samples of a batch share them."""
+    length, *batch, size = like.shape
+    table = np.random.default_rng(0).choice([-1, 1], (min(length, 61), size))
+    return jnp.resize(table.astype(like.dtype), (length, *[1] * len(batch), size))
+
+
+def _sizes(value: Array, passed: Array) -> Array:
+    """What the error of each unit at each step is measured against.
+
+    That is its own size about that time, or if larger the size of what the other units pass to it,
+    whose rounding it cannot escape. A unit that is large elsewhere excuses nothing.
+    """
+    finfo = jnp.finfo(value.dtype)
+    # The slope of a root at 0 passes on nothing finite.
+    near = jnp.maximum(jnp.abs(value), jnp.where(jnp.isfinite(passed), jnp.abs(passed), 0))
+    padded = jnp.concatenate([near[:1], near, near[-1:]])
+    near = jnp.maximum(near, jnp.maximum(padded[:-2], padded[2:]))
+    # Where a unit goes through zero, it still carries the rounding of its usual size. That is a
+    # harmonic mean, since a huge transient hardly moves one.
+    usual = 4 / (1 / (1 + near)).mean(0, keepdims=True)
+    floor = jnp.minimum(near.max(0, keepdims=True), usual)
+    return jnp.maximum(near, jnp.maximum(floor, finfo.tiny / finfo.eps))
 
 
 def _or_else(iteration: Iteration, fallback: Callable[[], Array]) -> Array:
