@@ -1,17 +1,28 @@
 """The base class of recurrent cells."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.meshes import with_auto_axes
 from jaxcells.core.calling import checked_context, compiled, keywords_of
 from jaxcells.core.checks import name_of
 from jaxcells.core.layer import Layer
-from jaxcells.core.mapping import key_for_shard
-from jaxcells.core.placement import cast
+from jaxcells.core.mapping import key_for_shard, over_axes
+from jaxcells.core.placement import cast, vary, varying_axes
 from jaxcells.core.stateful import Stateful, prepared_dtype
 from jaxcells.core.types import Params, PyTree, State
+
+
+class Breaks(NamedTuple):
+    """What interrupts a sequence. Each part is None if nothing of its kind does."""
+
+    keep: Array | None  # false at a step that holds the state, and whose output is discarded
+    reset: Array | None  # true at a kept step that starts from `initial`
+    initial: State
 
 
 class Cell(Stateful, Layer):
@@ -67,6 +78,15 @@ class Cell(Stateful, Layer):
         """The diagonal of that, in memory linear in the state; None without a closed form."""
         return None
 
+    def _sequence_form(
+        self, params: Params, state: State, xs: PyTree, breaks: Breaks
+    ) -> tuple[Array, State]:
+        """The outputs and the last state of one sample's T ≥ 1 steps, all at once.
+
+        It stands in for the `step` of the class that writes it, and is given no context.
+        """
+        raise NotImplementedError
+
 
 def computes_as(cell: Any, base: Any) -> bool:
     """Whether a call of `cell` is still the step of `base`, so that its shortcuts hold."""
@@ -80,3 +100,33 @@ def closed_form_diagonal(cell: Layer, params: Params, state: State, x: Array) ->
     if not isinstance(cell, Cell) or cell._keywords():
         return None
     return cell._each_sample(cell._jacobian_diagonal, *cell._prepare(params, state, x), {})
+
+
+def has_sequence_form(cell: Layer) -> bool:
+    """Whether the cell can take a whole sequence at once."""
+    author = next((base for base in type(cell).__mro__ if "_sequence_form" in vars(base)), Cell)
+    return author is not Cell and issubclass(author, Cell) and computes_as(cell, author)
+
+
+def sequence_form(
+    cell: Cell, params: Params, state: State, xs: PyTree, breaks: Breaks
+) -> tuple[Array, State]:
+    """All steps of such a cell. `xs`, the outputs and the masks begin with `(T, *batch)`."""
+    spec, first = cell._input_spec(), jax.tree.map(lambda leaf: leaf[0], xs)
+    params, state, first = cell._prepare(params, state, first)
+    dtype, samples = prepared_dtype(params, state, first), spec.samples(first)
+    rank = samples.ndim
+
+    def one(params: Params, state: State, xs: PyTree, breaks: Breaks) -> tuple[Array, State]:
+        ys, last = cell._sequence_form(params, state, xs, breaks)
+        return cast(ys, dtype), cell._like_state("_sequence_form", last, state)
+
+    def each(params: Params, *own: PyTree) -> tuple[Array, State]:
+        return over_axes(lambda *own: one(params, *own), rank)(*own)
+
+    by_sample = jax.tree.map(lambda a: jnp.moveaxis(a, 0, rank), (xs, breaks.keep, breaks.reset))
+    xs, keep, reset = by_sample
+    inputs = params, state, spec.converted(xs, dtype), Breaks(keep, reset, breaks.initial)
+    inputs = vary(inputs, varying_axes(inputs))
+    ys, last = with_auto_axes(each, *inputs, leading=(samples, rank))
+    return jax.tree.map(lambda y: jnp.moveaxis(y, rank, 0), ys), last

@@ -1,0 +1,150 @@
+"""What Mamba and DeltaNet share: a short convolution, then a memory that is linear in itself."""
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells.core.cell import Breaks, Cell
+from jaxcells.core.checks import name_of
+from jaxcells.core.initializers import draw
+from jaxcells.core.placement import cast, real_dtype, select, widened
+from jaxcells.core.types import DType, Params, PyTree, Shape, State
+
+
+class Mixer(Cell):
+    """Project, convolve, update and read a memory, and project again.
+
+    A subclass writes each stage for one step, and the memory's also for a whole sequence. All but
+    the projections are computed in float32 or wider.
+    """
+
+    _state_type: ClassVar[Any]  # a NamedTuple of the convolution's past inputs and the memory
+
+    def step(self, params: Params, state: State, x: Array) -> tuple[Array, State]:
+        """Return the output and the new state of one sample."""
+        past, memory = _wide(state)
+        newest, bypass = self._project(params, x)
+        u = self._convolve(params, [*past, newest])
+        memory, read = self._advance(params, memory, self._drive(params, u, bypass))
+        past = jnp.concatenate([past, newest[None]])[1:]
+        return self._output(params, read, u, bypass), self._state_type(past, memory)
+
+    def _sequence_form(
+        self, params: Params, state: State, xs: Array, breaks: Breaks
+    ) -> tuple[Array, State]:
+        def each_step(stage: Any, *args: PyTree) -> PyTree:
+            return jax.vmap(functools.partial(stage, params))(*args)
+
+        past, memory = _wide(state)
+        first_past, first_memory = _wide(breaks.initial or (None, None))
+        newest, bypass = each_step(self._project, xs)
+        taps, past = _taps(past, newest, breaks._replace(initial=first_past))
+        u = each_step(self._convolve, taps)
+        drives = each_step(self._drive, u, bypass)
+        if breaks.keep is not None:
+            drives = select(breaks.keep, drives, jax.tree.map(jnp.zeros_like, drives))
+        memory, reads = self._advance_all(params, memory, drives, breaks.reset, first_memory)
+        return each_step(self._output, reads, u, bypass), self._state_type(past, memory)
+
+    def _convolve(self, params: Params, taps: Sequence[Array]) -> Array:
+        """SiLU of the short convolution, given its inputs from the oldest to the newest."""
+        if not (conv := _wide(self._conv(params))):
+            return jax.nn.silu(taps[-1])
+        terms = (weight * tap for weight, tap in zip(conv["weight"][:, 0].T, taps, strict=True))
+        return jax.nn.silu(sum(terms, conv.get("bias", 0)))
+
+    @abstractmethod
+    def _project(self, params: Params, x: Array) -> tuple[Array, Array]:
+        """The input of the convolution, and what bypasses it."""
+
+    @abstractmethod
+    def _conv(self, params: Params) -> Params:
+        """The params of the convolution; empty if there is none."""
+
+    @abstractmethod
+    def _drive(self, params: Params, u: Array, bypass: Array) -> PyTree:
+        """What the memory is given. All zeros must leave it as it is."""
+
+    @abstractmethod
+    def _advance(self, params: Params, memory: Array, drive: Any) -> tuple[Array, Array]:
+        """The new memory, and what is read from it."""
+
+    @abstractmethod
+    def _advance_all(
+        self, params: Params, memory: Array, drives: Any, reset: Array | None, initial: Any
+    ) -> tuple[Array, Array]:
+        """The last memory and all that is read, as if by `_advance` at each step."""
+
+    @abstractmethod
+    def _output(self, params: Params, read: Array, u: Array, bypass: Array) -> Array:
+        """The output of the cell."""
+
+
+def _taps(past: Array, inputs: Array, breaks: Breaks) -> tuple[list[Array], Array]:
+    """The convolution's inputs at each step, oldest first, and its past after the last step.
+
+    Each tap is what the next newer one was at the previous kept step.
+    """
+    taps, last = [inputs], list[Array]()
+    if breaks.keep is not None:  # Entry t counts the steps up to the last kept one before t.
+        counts = jnp.where(breaks.keep, jnp.arange(1, len(inputs) + 1), 0)
+        previous = jnp.pad(jax.lax.cummax(counts), (1, 0))
+    for age in reversed(range(len(past))):
+        delayed = jnp.concatenate([past[age, None], taps[0]])
+        if breaks.keep is not None:
+            delayed = delayed.at[previous].get(mode="promise_in_bounds", indices_are_sorted=True)
+        tap = delayed[:-1]
+        if breaks.reset is not None:
+            tap = select(breaks.reset, breaks.initial[age, None], tap)
+        taps, last = [tap, *taps], [delayed[-1], *last]
+    return taps, jnp.stack(last) if last else past
+
+
+def _wide(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: cast(leaf, widened(leaf.dtype)), tree)
+
+
+def in_chunks(tree: PyTree, size: int) -> PyTree:
+    """Each leaf `(T, ...)` as `(chunks, size, ...)`, with zeros after its end."""
+
+    def one(leaf: Array) -> Array:
+        padding = [(0, -len(leaf) % size)] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding).reshape(-1, size, *leaf.shape[1:])
+
+    return jax.tree.map(one, tree)
+
+
+def linear(layer: Params, x: Array) -> Array:
+    """`weight @ x + bias`. The product is in the weight's dtype, and is then widened."""
+    product = _wide(x.astype(layer["weight"].dtype) @ layer["weight"].T)
+    return product + _wide(layer["bias"]) if "bias" in layer else product
+
+
+def draw_layer(key: Array, shape: Shape, dtype: DType, bias: bool = False) -> dict[str, Array]:
+    """A `Linear` or a `Conv1d` with a weight of this shape, drawn as by PyTorch."""
+    keys, fan = jax.random.split(key), math.prod(shape[1:])
+    layer = {"weight": draw(keys[0], None, shape, dtype, fan)}
+    return layer | {"bias": draw(keys[1], None, shape[:1], dtype, fan)} if bias else layer
+
+
+def draw_dt_bias(
+    key: Array, size: int, dtype: DType, low: float, high: float, floor: float
+) -> Array:
+    """A bias whose softplus is log-uniform from `low` to `high`, and at least `floor`."""
+    log = jax.random.uniform(key, (size,), real_dtype(widened(dtype)), *map(math.log, (low, high)))
+    dt = jnp.maximum(jnp.exp(log), float(floor))
+    return (dt + jnp.log(-jnp.expm1(-dt))).astype(dtype)
+
+
+def check_whole(owner: object, name: str, factor: float, size: int) -> None:
+    """Require that a factor makes a whole number of a size."""
+    if not math.isclose(factor * size, round(factor * size)):
+        raise ValueError(
+            f"{name_of(owner)}: expected {name} times {size} to be an integer, got {name}={factor}."
+        )
