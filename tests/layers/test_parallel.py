@@ -49,7 +49,7 @@ def close(got, expected):
 def iteration(cell, xs):
     params, state = jc.setup(jax.random.key(0), cell)
     sweep, steps = Sweep.of(cell, params, None, {}), Steps(xs, None, None, {})
-    return jax.jit(lambda *args: newton(Trajectory(*args)))(sweep, state, steps)
+    return quick_jit(lambda *args: newton(Trajectory(*args)))(sweep, state, steps)
 
 
 def both_ways(cell, compute, **options):
@@ -260,7 +260,7 @@ def test_memory_is_linear_in_the_width():
     def temporaries(size):
         layer = jc.Recurrence(jc.GRUCell(2, size), parallel=True)
         params, state = jax.eval_shape(lambda: jc.setup(jax.random.key(0), layer))
-        compiled = jax.jit(layer).lower(params, state, jnp.zeros((1024, 2))).compile()
+        compiled = quick_jit(layer).lower(params, state, jnp.zeros((1024, 2))).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporaries(256) < 5 * temporaries(64)
