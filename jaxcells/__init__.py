@@ -7,6 +7,7 @@ from jaxcells.cells.antisymmetric import AntisymmetricRNNCell
 from jaxcells.cells.cfc import CfCCell
 from jaxcells.cells.conv import ConvGRUCell, ConvLSTMCell
 from jaxcells.cells.cornn import CoRNNCell
+from jaxcells.cells.deltanet import DeltaNetCell
 from jaxcells.cells.gated import GatedCell
 from jaxcells.cells.gru import GRUCell
 from jaxcells.cells.grud import GRUDCell
@@ -16,6 +17,7 @@ from jaxcells.cells.lem import LEMCell
 from jaxcells.cells.linear import LinearCell
 from jaxcells.cells.lru import LRUCell
 from jaxcells.cells.lstm import LSTMCell, LSTMState
+from jaxcells.cells.mamba import MambaCell
 from jaxcells.cells.mgu import MGUCell
 from jaxcells.cells.minimal import MinGRUCell, MinLSTMCell
 from jaxcells.cells.rnn import RNNCell
@@ -70,6 +72,7 @@ __all__ = [
     "CoRNNCell",
     "ConvGRUCell",
     "ConvLSTMCell",
+    "DeltaNetCell",
     "Dense",
     "Dropout",
     "Event",
@@ -91,6 +94,7 @@ __all__ = [
     "LinearCell",
     "MGUCell",
     "MLSTMCell",
+    "MambaCell",
     "MinGRUCell",
     "MinLSTMCell",
     "MixedPrecision",
