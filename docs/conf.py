@@ -26,7 +26,7 @@ autodoc_typehints = "none"
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
 
-SECTION = re.compile(r"(Args|Attributes|Raises|Returns):")
+SECTION = re.compile(r"(Args|Attributes|Example|Raises|Returns):")
 # Napoleon itself escapes the stars of an argument such as "**context:".
 MARKUP = re.compile(r"`([^`]+)`|[|\\]|\*(?!\*?\w+:)|_(?!\w)")
 
@@ -42,12 +42,14 @@ def escaped(match: re.Match[str]) -> str:
 
 def to_rst(app: Sphinx, what: str, name: str, obj: Any, options: Any, lines: list[str]) -> None:
     """Translate a docstring: backticks mark code, and an indented paragraph is preformatted."""
-    paragraphs, in_section = [], False
+    paragraphs, section = [], None
     for paragraph in "\n".join(lines).split("\n\n"):
         indented = paragraph.startswith(" ")
         if not indented:
-            in_section = bool(SECTION.match(paragraph))
-        if indented and not in_section:
+            section = SECTION.match(paragraph)
+        if section and section[1] == "Example":  # A doctest block, in which nothing is markup.
+            paragraphs.append(paragraph)
+        elif indented and not section:
             body = "\n".join(f"   {line}" for line in paragraph.splitlines())
             paragraphs.append(f".. code-block:: text\n\n{body}")
         else:

@@ -56,6 +56,15 @@ def fixed_points(
         `.states`, `.residuals`, `.eigenvalues` and `.stable`, each with one leading axis over the
         points, in float32 or wider. A point is stable if every eigenvalue has a modulus below 1,
         or for a field a negative real part.
+
+    Example:
+        >>> cell = jc.RNNCell(1, 1, use_bias=False)  # to be h′ = tanh(x + 2h)
+        >>> params = {"weight_ih": jnp.array([[1.0]]), "weight_hh": jnp.array([[2.0]])}
+        >>> guesses = jnp.array([[-2.0], [-1.0], [0.0], [1.0]])
+        >>> points = jc.fixed_points(cell, params, guesses, jnp.array([0.1]))
+        >>> order = np.argsort(points.states[:, 0])
+        >>> print(points.states[order, 0], points.stable[order])
+        [-0.946 -0.1    0.966] [ True False  True]
     """
     check_system("fixed_points", cell)
     _check_concrete((params, guesses, x, context))

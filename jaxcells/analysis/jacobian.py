@@ -30,6 +30,13 @@ def state_jacobian(cell: System, params: Params, state: State, x: Array, **conte
     Returns:
         Real matrices `(*batch, N, N)`. Both axes are in `ravel_pytree` order, with a complex state
         as all real parts, then the imaginary parts. Integer parts of the state are left out.
+
+    Example:
+        >>> cell = jc.RNNCell(2, 4, use_bias=False)
+        >>> params, h = jc.setup(jax.random.key(0), cell)
+        >>> jacobian = jc.state_jacobian(cell, params, h, jnp.zeros(2))
+        >>> np.allclose(jacobian, params["weight_hh"])  # At 0, tanh has the slope 1.
+        True
     """
     check_system("state_jacobian", cell)
     cell._input_spec().checked_axes("state_jacobian", x)

@@ -52,6 +52,13 @@ def lyapunov_exponents(
         `(*batch, k)` natural logarithms of growth, descending. A direction that a singular Jacobian
         removes gives −inf, or a negative number set by rounding. An orbit that does not stay
         finite, or that the solver cannot follow, gives NaN.
+
+    Example:
+        >>> cell = jc.RNNCell(2, 2, use_bias=False)
+        >>> params = {"weight_ih": jnp.eye(2), "weight_hh": jnp.diag(jnp.array([0.5, 0.9]))}
+        >>> exponents = jc.lyapunov_exponents(cell, params, None, jnp.zeros((5000, 2)))
+        >>> np.allclose(exponents, np.log([0.9, 0.5]), atol=0.01)  # The orbit rests at 0.
+        True
     """
     check_system(_NAME, cell)
     if not cell._input_spec().checked_axes(_NAME, xs, "xs", "*batch, T")[-1]:

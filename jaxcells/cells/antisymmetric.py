@@ -28,6 +28,14 @@ class AntisymmetricRNNCell(RNNCellBase, Cell):
             and `init_weight` and `init_bias` have two gates.
         step_size: ε.
         gamma: γ, the diffusion. Euler's method amplifies a pure rotation, and γ > 0 offsets that.
+
+    Example:
+        >>> cell = jc.AntisymmetricRNNCell(2, 4, step_size=0.1)
+        >>> params, h = jc.setup(jax.random.key(0), cell)
+        >>> jacobian = jc.state_jacobian(cell, params, h, jnp.ones(2))
+        >>> rates = np.linalg.eigvals((jacobian - np.eye(4)) / 0.1)
+        >>> np.allclose(rates.real, 0, atol=1e-4)  # The ODE rotates, and does not decay.
+        True
     """
 
     gated: bool = False

@@ -47,6 +47,13 @@ class CfCCell(RNNCellBase, TimedCell):
         backbone_layers: How many hidden layers there are. With 0, the first layer gives the heads.
         backbone_units: B, the width of each.
         backbone_activation: The function that follows each; by default 1.7159 tanh(0.666 x).
+
+    Example:
+        >>> cell = jc.CfCCell(2, 4, mode="pure", backbone_units=4)
+        >>> params, h = jc.setup(jax.random.key(0), cell)
+        >>> y, _ = cell(params, h, jnp.ones((2, 2)), dt=jnp.array([0.1, 1e6]))
+        >>> [np.allclose(row, params["level"]) for row in y]  # A long gap ends at the level.
+        [False, True]
     """
 
     mode: str = "default"

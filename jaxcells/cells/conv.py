@@ -128,6 +128,13 @@ class ConvLSTMCell(_ConvCell):
             grid has ⌈n / stride⌉, or with `"valid"` ⌈(n − kernel + 1) / stride⌉.
         activation: The function in place of tanh.
         gate_activation: The function in place of σ.
+
+    Example:
+        >>> model = jc.Recurrence(jc.ConvLSTMCell((8, 8, 1), 4, kernel_size=3, strides=2))
+        >>> params, state = jc.setup(jax.random.key(0), model)
+        >>> ys, state = model(params, state, jnp.ones((5, 8, 8, 1)))  # 5 frames
+        >>> ys.shape, state.c.shape
+        ((5, 4, 4, 4), (4, 4, 4))
     """
 
     _state_type = LSTMState
@@ -160,6 +167,15 @@ class ConvGRUCell(_ConvCell):
     Args:
         reset_after: True applies r after the convolution, as above and in `GRUCell`. False gives
             the paper's n = tanh(W_n ∗ x + b_in + U_n ∗ (r h) + b_hn).
+
+    Example:
+        >>> model = jc.Recurrence(jc.ConvGRUCell((7, 1), 1, kernel_size=3, use_bias=False))
+        >>> xs = jnp.zeros((3, 7, 1)).at[0, 3].set(1)  # one pulse, in the middle
+        >>> ys, _ = model(*jc.setup(jax.random.key(0), model), xs)
+        >>> print((ys[..., 0] != 0).astype(int))  # It spreads by a place at each step.
+        [[0 0 1 1 1 0 0]
+         [0 1 1 1 1 1 0]
+         [1 1 1 1 1 1 1]]
     """
 
     reset_after: bool = True

@@ -36,6 +36,15 @@ class CoRNNCell(RNNCellBase, Cell):
         step_size: Δt.
         gamma: γ, the square of an oscillator's natural frequency.
         epsilon: ε, the damping.
+
+    Example:
+        >>> cell = jc.CoRNNCell(2, 4, step_size=np.pi / 100, epsilon=0.0)
+        >>> params, state = jc.setup(jax.random.key(0), cell)
+        >>> undriven = jax.tree.map(jnp.zeros_like, params)
+        >>> state = state._replace(h=jnp.ones(4))
+        >>> _, state = jc.Recurrence(cell)(undriven, state, jnp.zeros((100, 2)))
+        >>> print(state.h)  # half a period later
+        [-1. -1. -1. -1.]
     """
 
     step_size: float = 0.1

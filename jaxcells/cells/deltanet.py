@@ -66,6 +66,13 @@ class DeltaNetCell(Mixer):
         conv_size: The number of steps that the convolutions see.
         conv_bias: Whether each of them has a `bias`.
         norm_eps: Added to the mean square of o.
+
+    Example:
+        >>> cell = jc.DeltaNetCell(2, num_heads=1, head_dim=2, use_short_conv=False)
+        >>> params, state = jc.setup(jax.random.key(0), cell)
+        >>> y, state = cell(params, state, jnp.ones(2))
+        >>> y.shape, state.conv_state.shape, state.recurrent_state.shape  # S is (G, K, V).
+        ((2,), (0, 8), (1, 2, 4))
     """
 
     input_size: int

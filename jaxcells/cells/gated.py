@@ -38,6 +38,16 @@ class GatedCell(Extensible):
     output is `h`. The params are `weight_ih (G·H, I)`, `weight_hh (G·H, H)`, `bias_ih (G·H,)` and
     `bias_hh (G·H,)`; extend `init` to add others. The options are the shared ones of `RNNCell`.
     Instances are frozen, with or without the dataclass decorator.
+
+    Example:
+        >>> class Leaky(jc.GatedCell):
+        ...     gates = 2
+        ...     def update(self, params, h, from_x, from_h):
+        ...         leak, value = jnp.split(from_x + from_h, 2)
+        ...         return h + jax.nn.sigmoid(leak) * (jnp.tanh(value) - h)
+        >>> params, h = jc.setup(jax.random.key(0), Leaky(2, 4))
+        >>> params["weight_ih"].shape, Leaky(2, 4)(params, h, jnp.ones(2))[0].shape
+        ((8, 2), (4,))
     """
 
     state_type: ClassVar[Any] = None

@@ -34,6 +34,14 @@ class GRUCell(GatedCell, WithActivations):
             gives the paper's n = tanh(W_n x + b_in + U_n (r h) + b_hn), the default of ONNX.
         activation: The function in place of tanh.
         gate_activation: The function in place of σ, as for `LSTMCell`.
+
+    Example:
+        >>> high = jax.nn.initializers.constant(20.0)
+        >>> cell = jc.GRUCell(2, 4, init_bias=(None, high, None))  # r, z, n
+        >>> params, _ = jc.setup(jax.random.key(0), cell)
+        >>> y, h = cell(params, jnp.arange(1.0, 5), jnp.ones(2))
+        >>> print(h)  # With z = 1, the state is kept.
+        [1. 2. 3. 4.]
     """
 
     reset_after: bool = True

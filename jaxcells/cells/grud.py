@@ -70,6 +70,14 @@ class GRUDCell(RNNCellBase, TimedCell):
     Args:
         mean: x̄, a scalar or one value for each feature, such as `np.nanmean` of the training set.
             The default suits standardised data.
+
+    Example:
+        >>> model = jc.Recurrence(jc.GRUDCell(2, 4))
+        >>> params, state = jc.setup(jax.random.key(0), model)
+        >>> xs = jnp.array([[1.0, 2.0], [3.0, np.nan], [np.nan, np.nan]])
+        >>> ys, state = model(params, state, xs, times=jnp.array([0.0, 1.5, 4.0]))
+        >>> print(state.deviation, state.age)  # each feature's last value, and the time since
+        [3. 2.] [2.5 4. ]
     """
 
     mean: Any = 0.0

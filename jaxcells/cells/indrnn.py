@@ -25,6 +25,14 @@ class IndRNNCell(RNNCellBase, Cell):
     Args:
         activation: The nonlinearity. The default is the paper's ReLU, which has a kink and no
             bound: a unit with u > 1 can grow exponentially.
+
+    Example:
+        >>> cell = jc.IndRNNCell(2, 4, use_bias=False)
+        >>> params, _ = jc.setup(jax.random.key(0), cell)
+        >>> params["weight_hh"] = jnp.array([0.0, 0.5, 1.0, 2.0])
+        >>> _, h = jc.Recurrence(cell)(params, jnp.ones(4), jnp.zeros((3, 2)))
+        >>> print(h)  # u³, after 3 steps without input
+        [0.    0.125 1.    8.   ]
     """
 
     activation: Activation = jax.nn.relu

@@ -50,6 +50,15 @@ class KroneckerCell(RNNCellBase, Cell):
         init_bias: The same for b and c. Default: zeros.
         train_state: Whether the initial state is a param, `hidden_state_real` and
             `hidden_state_imag (H,)`.
+
+    Example:
+        >>> cell = jc.KroneckerCell(2, 4, factor_sizes=(2, 2))
+        >>> params, h = jc.setup(jax.random.key(0), cell)
+        >>> y, h = cell(params, h, jnp.ones(2))
+        >>> print(y.dtype, h.dtype, params["weight_hh_0_real"].shape)
+        float32 complex64 (2, 2)
+        >>> print(cell.penalty(params) < 1e-6)  # The factors start unitary.
+        True
     """
 
     factor_sizes: tuple[int, ...] | None = None

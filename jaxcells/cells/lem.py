@@ -38,6 +38,13 @@ class LEMCell(RNNCellBase, Cell):
     Args:
         step_size: Δt, the longest step that a unit can take. Up to 1, a state that starts within
             ±1 stays there.
+
+    Example:
+        >>> cell = jc.LEMCell(2, 4, step_size=0.01)
+        >>> params, state = jc.setup(jax.random.key(0), cell)
+        >>> y, state = cell(params, state, jnp.full(2, 100.0))
+        >>> print(abs(state.h) < 0.011)  # However large x is, h moves from 0 by at most Δt.
+        [ True  True  True  True]
     """
 
     step_size: float = 1.0

@@ -24,6 +24,15 @@ class LinearCell(Extensible):
     The state is `h`. The params are `weight_ih (G·H, I)` and `bias_ih (G·H,)`, where G is `gates`;
     extend `init` to add others. The options are the shared ones of `MinGRUCell`. Instances are
     frozen, with or without the dataclass decorator.
+
+    Example:
+        >>> class Smoothing(jc.LinearCell):
+        ...     def coefficients(self, params, x):
+        ...         return 0.5, 0.5 * x
+        >>> model = jc.Recurrence(Smoothing(2, 2), parallel=True)
+        >>> ys, _ = model(*jc.setup(jax.random.key(0), model), jnp.ones((3, 2)))
+        >>> print(ys[:, 0])
+        [0.5   0.75  0.875]
     """
 
     @abstractmethod

@@ -44,6 +44,13 @@ class LRUCell(LinearCell):
         init_bias: An initialiser for b. Default: uniform on ±1/√H.
         train_state: Whether the initial state is in the params, as `hidden_state_real` and
             `hidden_state_imag`, each `(H,)`.
+
+    Example:
+        >>> cell = jc.LRUCell(2, 4, r_min=0.9, r_max=0.9)
+        >>> params, _ = jc.setup(jax.random.key(0), cell)
+        >>> y, h = cell(params, jnp.ones(4, jnp.complex64), jnp.zeros(2))
+        >>> print(abs(h))  # Without input, each unit turns and shrinks by |λ|.
+        [0.9 0.9 0.9 0.9]
     """
 
     use_bias: bool = False

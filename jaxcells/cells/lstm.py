@@ -15,7 +15,16 @@ from jaxcells.core.types import Activation, DType, Params, Shape
 
 
 class LSTMState(NamedTuple):
-    """The output `h` and the memory `c` of an LSTM."""
+    """The output `h` and the memory `c` of an LSTM.
+
+    Example:
+        >>> cell = jc.LSTMCell(2, 4, use_bias=False)
+        >>> params, _ = jc.setup(jax.random.key(0), cell)
+        >>> state = jc.LSTMState(h=jnp.zeros(4), c=jnp.ones(4))
+        >>> y, state = cell(params, state, jnp.zeros(2))
+        >>> print(state.c)  # The forget gate is σ(0).
+        [0.5 0.5 0.5 0.5]
+    """
 
     h: Array
     c: Array
@@ -42,6 +51,13 @@ class LSTMCell(GatedCell, WithActivations):
         activation: The function in place of tanh, in both places.
         gate_activation: The function in place of σ; Keras calls it `recurrent_activation`. Only
             these keywords choose the two: a subclass's own attribute of either name has no effect.
+
+    Example:
+        >>> cell = jc.LSTMCell(2, 4, proj_size=2)
+        >>> params, state = jc.setup(jax.random.key(0), cell)
+        >>> y, state = cell(params, state, jnp.ones((3, 2)))  # a batch of 3
+        >>> y.shape, state.h.shape, state.c.shape
+        ((3, 2), (3, 2), (3, 4))
     """
 
     peephole: bool = False

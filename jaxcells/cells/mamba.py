@@ -69,6 +69,14 @@ class MambaCell(Mixer):
         dt_init_floor: The least Δ to start from.
         conv_bias: Whether `conv1d` has a bias.
         bias: Whether `in_proj` and `out_proj` have one.
+
+    Example:
+        >>> cell = jc.MambaCell(2, d_state=4)
+        >>> params, state = jc.setup(jax.random.key(0), cell)
+        >>> ys, state = jc.Recurrence(cell)(params, state, jnp.ones((5, 2)))  # a prompt
+        >>> y, state = cell(params, state, ys[-1])  # and one step more
+        >>> y.shape, state.conv_state.shape, state.ssm_state.shape
+        ((2,), (3, 4), (4, 4))
     """
 
     input_size: int

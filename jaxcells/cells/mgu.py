@@ -22,6 +22,13 @@ class MGUCell(RNNCellBase, Cell):
     The state and the output are `h`. The params are `weight_ih (2H, I)`, `weight_hh (2H, H)`,
     `bias_ih (2H,)` and `bias_hh (2H,)`, in the gate order f, n. The options are the shared ones of
     `RNNCell`. Flax's `MGUCell` is a different cell: it applies f after the product, and keeps f h.
+
+    Example:
+        >>> def count(cell):
+        ...     params, _ = jc.setup(jax.random.key(0), cell)
+        ...     return sum(param.size for param in params.values())
+        >>> count(jc.MGUCell(2, 4)), count(jc.GRUCell(2, 4))
+        (64, 96)
     """
 
     def step(self, params: Params, state: Array, x: Array) -> tuple[Array, Array]:

@@ -29,6 +29,14 @@ class MinGRUCell(LinearCell):
     Args:
         positive: False gives g(n) = n. True gives the positive candidate of the paper's log-space
             form: g(n) = n + ½ for n ≥ 0, and σ(n) below, whose slope jumps at 0.
+
+    Example:
+        >>> cell, xs = jc.MinGRUCell(2, 4), jnp.ones((5, 2))
+        >>> params, h = jc.setup(jax.random.key(0), cell)
+        >>> in_turn, _ = jc.Recurrence(cell)(params, h, xs)
+        >>> at_once, _ = jc.Recurrence(cell, parallel=True)(params, h, xs)
+        >>> np.allclose(at_once, in_turn, atol=1e-5)
+        True
     """
 
     positive: bool = False
@@ -59,6 +67,14 @@ class MinLSTMCell(LinearCell):
 
     Args:
         positive: Chooses g, as for `MinGRUCell`.
+
+    Example:
+        >>> cell, x = jc.MinLSTMCell(2, 4), jnp.ones(2)
+        >>> params, h = jc.setup(jax.random.key(0), cell)
+        >>> _, h = jc.Recurrence(cell)(params, h, jnp.tile(x, (100, 1)))
+        >>> i, f, n = np.split(params["weight_ih"] @ x + params["bias_ih"], 3)
+        >>> np.allclose(h, n, atol=1e-4)  # The gates sum to 1, so h settles at the candidate.
+        True
     """
 
     positive: bool = False

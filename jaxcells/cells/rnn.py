@@ -29,6 +29,14 @@ class RNNCell(GatedCell):
         init_recurrent_weight: The same for `weight_hh`.
         init_bias: The same for each of the two biases.
         train_state: Whether the initial state is a param, `hidden_state (H,)`.
+
+    Example:
+        >>> cell = jc.RNNCell(2, 4, use_bias=False)
+        >>> params, h = jc.setup(jax.random.key(0), cell)
+        >>> x = jnp.ones(2)
+        >>> y, h = cell(params, h, x)  # from h = 0
+        >>> np.allclose(y, np.tanh(params["weight_ih"] @ x), atol=1e-5)
+        True
     """
 
     activation: Activation = jnp.tanh

@@ -81,6 +81,15 @@ class SLSTMCell(_HeadedCell):
             the H/N units of its own head.
         train_state: Whether the initial `h` is a param, `hidden_state (H,)`. The memory always
             starts empty, since a trained n could turn negative and bring n′ to 0.
+
+    Example:
+        >>> cell = jc.SLSTMCell(2, 4, num_heads=2)
+        >>> params, state = jc.setup(jax.random.key(0), cell)
+        >>> params["weight_hh"].shape
+        (16, 2)
+        >>> y, state = cell(params, state, jnp.full(2, 1e4))
+        >>> print(np.isfinite(y).all(), state.n)  # m keeps exp(i) from overflowing.
+        True [1. 1. 1. 1.]
     """
 
     def step(self, params: Params, state: SLSTMState, x: Array) -> tuple[Array, SLSTMState]:
@@ -140,6 +149,13 @@ class MLSTMCell(_HeadedCell):
 
     Args:
         num_heads: N, which must divide H.
+
+    Example:
+        >>> cell = jc.MLSTMCell(2, 4, num_heads=1)
+        >>> params, state = jc.setup(jax.random.key(0), cell)
+        >>> y, state = cell(params, state, jnp.ones(2))
+        >>> print(state.c.shape, np.linalg.matrix_rank(state.c[0], tol=1e-5))  # one k vᵀ so far
+        (1, 4, 4) 1
     """
 
     _state_type = MLSTMState

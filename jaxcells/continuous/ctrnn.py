@@ -33,6 +33,13 @@ class CTRNN(RNNCellBase, Field):
         activation: φ. Beer's is `jax.nn.sigmoid`.
         tau: The time constants: a scalar, or one for each unit.
         train_tau: Whether they are trained, from that start. If not, there is no `log_tau`.
+
+    Example:
+        >>> field = jc.CTRNN(2, 4, tau=(0.1, 0.5, 1.0, 2.0))
+        >>> params, _ = jc.setup(jax.random.key(0), field)
+        >>> params["weight_hh"] = jnp.zeros((4, 4))
+        >>> print(field.derivative(params, jnp.ones(4), jnp.zeros(2)))  # Alone, a unit leaks.
+        [-10.   -2.   -1.   -0.5]
     """
 
     activation: Activation = jnp.tanh

@@ -25,6 +25,16 @@ class Field(Stateful):
     A subclass declares `input_size` and writes `init`, `init_state` and `derivative`, all for one
     sample; as for a `Cell`, the base class checks, broadcasts and places. If `derivative` names the
     keyword-only parameter `t`, it is given the time.
+
+    Example:
+        >>> class Leak(jc.Field):
+        ...     input_size = 2
+        ...     def init(self, key, dtype=jnp.float32): return {"rate": jnp.full(2, 3, dtype)}
+        ...     def init_state(self, params): return jnp.zeros(2)
+        ...     def derivative(self, params, h, x): return params["rate"] * (x - h)
+        >>> params, h = jc.setup(jax.random.key(0), Leak())
+        >>> print(jc.ode_function(Leak(), jnp.array([1.0, 2.0]))(0.0, h, params))
+        [3. 6.]
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -70,6 +80,14 @@ def ode_function(
     Args:
         field: The field. To make one of a cell, use `Relaxation`.
         x: The input: an array, a function of t, or None for zeros.
+
+    Example:
+        >>> field = jc.CTRNN(1, 1, use_bias=False, train_tau=False)  # to be dh/dt = x − h
+        >>> params = {"weight_ih": jnp.ones((1, 1)), "weight_hh": jnp.zeros((1, 1))}
+        >>> f = jc.ode_function(field, lambda t: jnp.array([t]))
+        >>> sol = jc.solve(f, jnp.zeros(1), [0, 1, 2], params, method=jc.Tsit5())
+        >>> print(sol.ys[:, 0])  # t − 1 + exp(−t)
+        [0.    0.368 1.135]
     """
     check_field("ode_function", field)
     if x is not None and not callable(x):

@@ -23,6 +23,13 @@ class GRUODE(RNNCellBase, Field):
     per unit of time. The params and the shared options are those of `GRUCell`, and one Euler step
     of size 1 is that cell with `reset_after=False`. The bounds rest on σ and tanh, so it takes no
     other activations.
+
+    Example:
+        >>> field, x = jc.GRUODE(2, 4), jnp.ones(2)
+        >>> params, h = jc.setup(jax.random.key(0), field)
+        >>> stepped, _ = jc.GRUCell(2, 4, reset_after=False)(params, h, x)
+        >>> np.allclose(h + field.derivative(params, h, x), stepped, atol=1e-5)
+        True
     """
 
     def derivative(self, params: Params, state: Array, x: Array) -> Array:

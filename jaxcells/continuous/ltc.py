@@ -34,6 +34,14 @@ class LTC(RNNCellBase, Field):
     They start uniform on the authors' ranges: C on 0.4 to 0.6, g and w on 0.001 to 1, b on ±0.2, κ
     on 3 to 8 and μ on 0.3 to 0.8; E is ±1. `init_weight` and `init_recurrent_weight` draw the
     *logarithms* of w. The other shared options are as for `RNNCell`.
+
+    Example:
+        >>> field = jc.LTC(2, 4)
+        >>> params, _ = jc.setup(jax.random.key(0), field)
+        >>> h = jnp.array([1.0, 1.0, -1.0, -1.0])  # at the edges of the range of E
+        >>> rate = field.derivative(params, h, jnp.full(2, 1e6))
+        >>> print(np.sign(rate))  # It points inwards, whatever the input.
+        [-1. -1.  1.  1.]
     """
 
     def derivative(self, params: Params, state: Array, x: Array) -> Array:

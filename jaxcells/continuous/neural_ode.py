@@ -33,6 +33,13 @@ class NeuralODE(Stateless):
             `t`, it is given the time.
         ts: Two times or more. A call may pass others as `ts=`, and those may be traced.
         **solve_options: Keywords of `solve`. Without stiffness, `method=Tsit5()` is far cheaper.
+
+    Example:
+        >>> layer = jc.NeuralODE(jc.Dense(2, 2, use_bias=False), ts=(0, np.pi), method=jc.Tsit5())
+        >>> params = {"weight": jnp.array([[0.0, -1.0], [1.0, 0.0]])}  # a rotation
+        >>> y, _ = layer(params, None, jnp.array([1.0, 2.0]))
+        >>> np.allclose(y, [-1, -2], atol=0.01)  # half a turn
+        True
     """
 
     layer: Layer | Callable[..., Array]

@@ -24,6 +24,14 @@ class ODECell(SolvingCell):
     Args:
         field: The field. If it names `t`, that runs from 0 to `dt`.
         **solve_options: Keywords of `solve`, such as `method`, `rtol` or `fixed_steps`.
+
+    Example:
+        >>> field = jc.CTRNN(1, 1, use_bias=False, train_tau=False)  # to be dh/dt = x − h
+        >>> params = {"weight_ih": jnp.ones((1, 1)), "weight_hh": jnp.zeros((1, 1))}
+        >>> model = jc.Recurrence(jc.ODECell(field, method=jc.Tsit5()))
+        >>> ys, _ = model(params, None, jnp.ones((3, 1)), times=jnp.array([1, 2, 5]), t0=0.0)
+        >>> print(ys[:, 0])  # 1 − exp(−t)
+        [0.632 0.865 0.993]
     """
 
     field: Field

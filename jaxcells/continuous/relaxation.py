@@ -35,6 +35,14 @@ class Relaxation(Field):
             for each unit in every part, such as `LSTMState(h=np.logspace(-3, 0, 8), c=1.0)`.
         train_tau: Whether they are trained, as `params["log_tau"]`, which has one value for each
             unit: an array for a bare state, otherwise a dict by the state's field names.
+
+    Example:
+        >>> cell, x = jc.LSTMCell(2, 4, use_bias=False), jnp.zeros(2)
+        >>> field = jc.Relaxation(cell, tau=jc.LSTMState(h=1e-3, c=10.0))
+        >>> params, state = jc.setup(jax.random.key(0), field)
+        >>> rate = field.derivative(params, state._replace(c=jnp.ones(4)), x)
+        >>> print(rate.c)  # The cell would halve c, so the rate is (0.5 − 1) / 10.
+        [-0.05 -0.05 -0.05 -0.05]
     """
 
     cell: Layer

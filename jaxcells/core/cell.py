@@ -37,6 +37,17 @@ class Cell(Stateful, Layer):
 
     Keyword-only parameters of `step` are the cell's context. `dt` (default 1), `t`, `key` and a
     keyword marked `PerSample` arrive as the sample's own; any other arrives as the caller gave it.
+
+    Example:
+        >>> class Total(jc.Cell):
+        ...     input_size = 2
+        ...     def init(self, key, dtype=jnp.float32): return {"gain": jnp.ones(2, dtype)}
+        ...     def init_state(self, params): return jnp.zeros(2)
+        ...     def step(self, params, h, x): return h, h + params["gain"] * x
+        >>> model = jc.Recurrence(Total())
+        >>> ys, h = model(*jc.setup(jax.random.key(0), model), jnp.ones((5, 2)))
+        >>> print(ys[:, 0], h)
+        [0. 1. 2. 3. 4.] [5. 5.]
     """
 
     @abstractmethod

@@ -99,6 +99,16 @@ class Layer(Component):
     argument. Subclasses write `init`, `__call__` and, if they have a state, `init_state`.
     The keyword-only parameters of `__call__` are the context that containers hand to the layer.
     To write a recurrent cell, subclass `Cell` instead.
+
+    Example:
+        >>> class Scale(jc.Layer):
+        ...     def init(self, key, dtype=jnp.float32):
+        ...         return {"gain": jnp.full((), 3, dtype)}
+        ...     def __call__(self, params, state, x):
+        ...         return params["gain"] * x, state
+        >>> model = jc.Chain(Scale(), Scale())
+        >>> print(jax.jit(model)(*jc.setup(jax.random.key(0), model), jnp.ones(2))[0])
+        [9. 9.]
     """
 
     @abstractmethod
@@ -132,6 +142,14 @@ def setup(key: Array, layer: Component, dtype: DType = jnp.float32) -> tuple[Par
         `(params, state)`. The state is that of one sample, and broadcasts over the batch axes of
         an input. It is None for a stateless layer, and where `train_state=True` keeps the initial
         state in `params`.
+
+    Example:
+        >>> params, state = jc.setup(jax.random.key(0), jc.GRUCell(2, 4))
+        >>> sorted(params), state.shape
+        (['bias_hh', 'bias_ih', 'weight_hh', 'weight_ih'], (4,))
+        >>> params, state = jc.setup(jax.random.key(0), jc.GRUCell(2, 4, train_state=True))
+        >>> params["hidden_state"].shape, state
+        ((4,), None)
     """
     if not isinstance(layer, Component):
         raise TypeError(

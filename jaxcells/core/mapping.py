@@ -25,6 +25,17 @@ class PerSample:
 
     Args:
         value: An array of shape `(*batch, ...)`, or a pytree of such arrays.
+
+    Example:
+        >>> class Steered(jc.RNNCell):
+        ...     def step(self, params, h, x, *, goal):
+        ...         return goal.sum(), h
+        >>> cell, x, goals = Steered(2, 4), jnp.ones((3, 2)), jnp.arange(3.0)
+        >>> params, h = jc.setup(jax.random.key(0), cell)
+        >>> for goal in (goals, jc.PerSample(goals)):
+        ...     print(cell(params, h, x, goal=goal)[0])
+        [3. 3. 3.]
+        [0. 1. 2.]
     """
 
     value: PyTree

@@ -37,6 +37,14 @@ def as_diffrax(method: Rosenbrock) -> diffrax.AbstractAdaptiveSolver:
 
     Args:
         method: `Rosenbrock23()`, `Rodas4()` or `Rodas5P()`.
+
+    Example:
+        >>> import diffrax
+        >>> from jaxcells.interop.diffrax import as_diffrax
+        >>> term, solver = diffrax.ODETerm(lambda t, y, k: -k * y), as_diffrax(jc.Rodas4())
+        >>> sol = diffrax.diffeqsolve(term, solver, t0=0, t1=1, dt0=0.1, y0=1.0, args=1.0)
+        >>> print(sol.ys)  # exp(−1)
+        [0.368]
     """
     if not isinstance(method, Rosenbrock):
         raise TypeError(

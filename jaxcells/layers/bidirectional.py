@@ -38,6 +38,14 @@ class Bidirectional(Container):
         checkpoint: As for `Recurrence`.
         parallel: As for `Recurrence`.
         fused: As for `Recurrence`.
+
+    Example:
+        >>> model = jc.Bidirectional(jc.GRUCell(2, 4))
+        >>> ys, state = model(*jc.setup(jax.random.key(0), model), jnp.ones((5, 2)))
+        >>> ys.shape
+        (5, 8)
+        >>> np.allclose(state["backward"], ys[0, 4:])  # That direction ends at the first step.
+        True
     """
 
     cell: Layer

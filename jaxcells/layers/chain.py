@@ -31,6 +31,14 @@ class Chain(Container):
 
     Args:
         *layers: Layers, or plain functions such as `jax.nn.relu`.
+
+    Example:
+        >>> encoder = jc.Recurrence(jc.GRUCell(2, 4), return_sequence=False)
+        >>> model = jc.Chain(encoder, jc.Dense(4, 2), jax.nn.softmax)
+        >>> params, state = jc.setup(jax.random.key(0), model)
+        >>> probabilities, state = model(params, state, jnp.ones((3, 5, 2)))
+        >>> print(probabilities.shape, probabilities.sum(-1), list(params))
+        (3, 2) [1. 1. 1.] ['layer_0', 'layer_1', 'layer_2']
     """
 
     layers: tuple[Layer | Callable[..., Array], ...]

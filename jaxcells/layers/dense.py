@@ -25,6 +25,13 @@ class Dense(Stateless):
         use_bias: Whether there is a bias.
         init_weight: An initialiser from `jax.nn.initializers`. Default: uniform on ±1/√input_size.
         init_bias: The same for the bias.
+
+    Example:
+        >>> layer = jc.Dense(2, 2, activation=jax.nn.relu)
+        >>> params = {"weight": jnp.array([[1.0, 2.0], [-3.0, 0.0]]), "bias": jnp.ones(2)}
+        >>> y, state = layer(params, None, jnp.ones(2))
+        >>> print(y, state)
+        [4. 0.] None
     """
 
     input_size: int

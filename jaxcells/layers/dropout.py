@@ -28,6 +28,13 @@ class Dropout(Stateless):
         broadcast_dims: The axes of `x` along which the mask is the same. Ahead of a `Recurrence`,
             `(-2,)` keeps one mask for all steps of a sequence of vectors. Inside one, `x` is a
             single step and has no time axis; inside `shard_map`, shards never share a mask.
+
+    Example:
+        >>> layer, x = jc.Dropout(0.75), jnp.ones(100)
+        >>> off, _ = layer({}, None, x)
+        >>> on, _ = layer({}, None, x, key=jax.random.key(0))
+        >>> print(np.unique(off), np.unique(on))
+        [1.] [0. 4.]
     """
 
     rate: float

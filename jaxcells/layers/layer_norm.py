@@ -22,6 +22,13 @@ class LayerNorm(Stateless):
     Args:
         size: The number of features.
         epsilon: Added to the variance.
+
+    Example:
+        >>> layer = jc.LayerNorm(2)
+        >>> params, _ = jc.setup(jax.random.key(0), layer)
+        >>> print(layer(params, None, jnp.array([[1.0, 3.0], [500.0, 100.0]]))[0])
+        [[-1.  1.]
+         [ 1. -1.]]
     """
 
     size: int

@@ -31,6 +31,13 @@ class MixedPrecision(Layer):
         layer: Any layer, but none with `fused=True`, whose kernels are float32.
         dtype: `jnp.bfloat16` or `jnp.float16`. The latter overflows beyond 65,504, and would lose
             small gradients, so with it the products of derivatives are float32.
+
+    Example:
+        >>> layer = jc.MixedPrecision(jc.Dense(2, 1, use_bias=False))
+        >>> params = {"weight": jnp.ones((1, 2))}
+        >>> y, _ = layer(params, None, jnp.array([1024.5, 0.25]))
+        >>> print(y, y.dtype)  # bfloat16 rounds 1024.5 to 1024, but the sum keeps the 0.25.
+        [1024.25] float32
     """
 
     layer: Layer

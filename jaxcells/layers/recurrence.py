@@ -38,6 +38,15 @@ class Recurrence(Layer):
             arithmetic and memory for fewer rounds, so it is meant for long sequences on a GPU.
         fused: Whether to run a `GatedCell` in one native call, and its gradient in another, with
             the same result. It takes float32, and a C++ compiler or `nvcc` at first use.
+
+    Example:
+        >>> model = jc.Recurrence(jc.GRUCell(2, 4))
+        >>> params, h = jc.setup(jax.random.key(0), model)
+        >>> ys, h = model(params, h, jnp.ones((3, 5, 2)), lengths=jnp.array([5, 2, 4]))
+        >>> ys.shape
+        (3, 5, 4)
+        >>> np.allclose(h[1], ys[1, 1])  # The second sequence ends after 2 steps.
+        True
     """
 
     cell: Layer

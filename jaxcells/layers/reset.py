@@ -28,6 +28,15 @@ def reset_state(cell: Layer, params: Params, state: State, where: Any) -> State:
         params: Its params, which hold a trained initial state.
         state: Its state; None for the initial state.
         where: `(*batch,)` booleans, true for the samples that start anew.
+
+    Example:
+        >>> cell = jc.GRUCell(2, 4)
+        >>> params, _ = jc.setup(jax.random.key(0), cell)
+        >>> done = jnp.array([False, True, False])
+        >>> print(jc.reset_state(cell, params, jnp.ones((3, 4)), done))
+        [[1. 1. 1. 1.]
+         [0. 0. 0. 0.]
+         [1. 1. 1. 1.]]
     """
     if not isinstance(cell, Layer):
         raise TypeError(f"reset_state: expected a cell, got {cell!r}.{hint_for(cell)}")

@@ -45,6 +45,15 @@ def rollout(
 
     Returns:
         `(outs, state)`: every `out`, as `(*batch, steps, ...)`, and the state after the last step.
+
+    Example:
+        >>> model = jc.Chain(jc.GRUCell(2, 4), jc.Dense(4, 2))
+        >>> params, state = jc.setup(jax.random.key(0), model)
+        >>> def greedy(logits, key):
+        ...     return jax.nn.one_hot(logits.argmax(), 2), logits.argmax()
+        >>> tokens, _ = jc.rollout(model, params, state, jnp.eye(2), steps=5, feedback=greedy)
+        >>> print(tokens.shape, tokens.dtype)  # 5 tokens after each of 2 first inputs
+        (2, 5) int32
     """
     check_cell("rollout", cell)
     if not (isinstance(steps, Integral) and steps == 0):

@@ -36,6 +36,13 @@ def jacobian(
     Returns:
         A real matrix of shape `(outputs, inputs)`. Both axes are in `ravel_pytree` order, with
         complex values as all real parts, then the imaginary parts.
+
+    Example:
+        >>> def differences(x):
+        ...     return jnp.diff(x**2)
+        >>> print(jc.jacobian(differences, jnp.array([1.0, 2.0, 3.0])))
+        [[-2.  4.  0.]
+         [ 0. -4.  6.]]
     """
     if chunk_size is not None:
         check_count("jacobian", chunk_size=chunk_size)

@@ -28,6 +28,11 @@ def kron_matvec(factors: Sequence[Array | np.ndarray], x: Array | np.ndarray) ->
         An array `(*batch, Π mᵢ)`, placed like `x`. Its dtype is JAX's promotion of the arguments,
         so integers stay integers. Products use the highest precision, and 16-bit floats are
         rounded once, at the end.
+
+    Example:
+        >>> a, b, x = np.array([[1, 2], [3, 4]]), np.array([[0, 1], [1, 0]]), np.arange(4)
+        >>> print(jc.kron_matvec([a, b], x), np.kron(a, b) @ x)
+        [ 7  4 15  8] [ 7  4 15  8]
     """
     _check(factors, x)
     return _kron_matvec(tuple(factors), x)

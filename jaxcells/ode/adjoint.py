@@ -12,4 +12,11 @@ class InterpolatingAdjoint:
     The backward solve has the same method and tolerances, and no step longer than the forward one.
     If it fails, the gradient is NaN. It keeps up to five copies of the state for each allowed step.
     It offers reverse mode only, and takes neither `mass_matrix` nor `fixed_steps`.
+
+    Example:
+        >>> def end(k):
+        ...     options = {"method": jc.Tsit5(), "adjoint": jc.InterpolatingAdjoint()}
+        ...     return jc.solve(lambda t, y, k: -k * y, 1.0, [0, 1], k, **options).ys[-1]
+        >>> print(f"{jax.grad(end)(1.0):.3f}")  # −exp(−k)
+        -0.368
     """

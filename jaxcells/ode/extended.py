@@ -83,6 +83,11 @@ class ExtendedSolution:
         events: A record for each of `events`, with `count`, `ts` and `ys`.
         t_end: Where the solve ended.
         y_end: The state there, after any effect.
+
+    Example:
+        >>> sol = jc.solve(lambda t, y, k: -k * y, 1.0, [0, 2], 1.0, method=jc.Tsit5(), dense=True)
+        >>> print(sol.t_end, sol.evaluate([1.0, 2.0, 3.0]))  # exp(−t), as far as it was solved
+        2.0 [0.368 0.135   nan]
     """
 
     ts: Array

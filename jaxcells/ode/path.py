@@ -46,6 +46,14 @@ class Path:
     Attributes:
         times: The times as floats, with `inf` for padding.
         kind: As given.
+
+    Example:
+        >>> times, values = [0, 1, 2, 4], [0.0, np.nan, 4.0, 2.0]  # One value is missing.
+        >>> path = jc.Path(times, values)
+        >>> print(path(1.0), path(3.0), path.derivative(3.0), path(9.0))
+        2.0 3.0 -1.0 2.0
+        >>> print(jc.Path(times, values, kind="hold")(3.0))
+        4.0
     """
 
     times: Array

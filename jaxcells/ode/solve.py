@@ -98,6 +98,14 @@ def solve(
 
     Raises:
         SolveError: If the solve fails, `throw` is true and the status is concrete.
+
+    Example:
+        >>> def decay(t, y, k):
+        ...     return -k * y
+        >>> print(jc.solve(decay, 1.0, [0, 1, 2], 1.0).ys)  # exp(−k t)
+        [1.    0.368 0.135]
+        >>> print(jax.jacfwd(lambda k: jc.solve(decay, 1.0, [0, 1, 2], k).ys[1:])(1.0))
+        [-0.368 -0.271]
     """
     options.check_function(f)
     options.check_options(

@@ -23,6 +23,14 @@ class Status(enum.IntEnum):
             times are too large for the dtype to resolve what `f` does with them.
         EVENT: A terminal `Event` fired. That is no failure.
         MAX_EVENTS: An `Event` fired more than `max_events` times, or ever faster without end.
+
+    Example:
+        >>> sol = jc.solve(lambda t, y, k: -k * y, 1.0, [0, 1, 2], 1.0, throw=False)
+        >>> jc.Status(int(sol.status)).name
+        'SUCCESS'
+        >>> sol = jc.solve(lambda t, y, k: -k * y, 1.0, [0, 1, 2], np.nan, throw=False)
+        >>> print(sol.status == jc.Status.NOT_FINITE, sol.ys[-1])
+        True nan
     """
 
     SUCCESS = 0
@@ -49,6 +57,11 @@ class Solution(NamedTuple):
         ys: The structure of `y0`, with a leading axis along `ts`. NaN where not reached.
         status: A value of `Status`, as an integer array.
         stats: `stats.accepted` and `stats.rejected` count the steps.
+
+    Example:
+        >>> sol = jc.solve(lambda t, y, k: -k * y, 1.0, [0, 1, 2], 1.0)
+        >>> print(sol.ok, sol.ts, sol.ys)
+        True [0. 1. 2.] [1.    0.368 0.135]
     """
 
     ts: Array
@@ -63,7 +76,15 @@ class Solution(NamedTuple):
 
 
 class SolveError(RuntimeError):
-    """A solve failed. The message says where, why and what to try."""
+    """A solve failed. The message says where, why and what to try.
+
+    Example:
+        >>> try:
+        ...     jc.solve(lambda t, y, args: y**2, 1.0, [0, 2], method=jc.Tsit5())  # 1 / (1 − t)
+        ... except jc.SolveError as error:
+        ...     print(error)
+        solve failed with STEP_TOO_SMALL at t = ... the solution blows up: ...
+    """
 
 
 class Reason(enum.IntEnum):

@@ -86,6 +86,14 @@ def steady_state(
 
     Raises:
         SolveError: If the flow does not settle, `throw` is true and the status is concrete.
+
+    Example:
+        >>> def exchange(t, y, k):
+        ...     flux = k * y[0] - y[1]
+        ...     return jnp.stack([-flux, flux])
+        >>> result = jc.steady_state(exchange, jnp.array([8.0, 0.0]), 3.0, method=jc.Tsit5())
+        >>> print(result.ok, result.y)  # The total stays 8.
+        True [2. 6.]
     """
     method, rtol, atol, dt0, max_steps, stops, mass, jac, sparsity, throw = _filled(solve_options)
     options.check_function(f)

@@ -35,6 +35,15 @@ def check_cell(cell: Layer, *, tolerance: float = 1e-10, **context: Any) -> None
     Raises:
         AssertionError: At the first check that fails, with its name, what came and what was
             expected. An exception raised by the cell is attached as the cause.
+
+    Example:
+        >>> from jaxcells.testing import check_cell
+        >>> class Detached(jc.RNNCell):
+        ...     def step(self, params, h, x):
+        ...         return super().step(params, jax.lax.stop_gradient(h), x)
+        >>> check_cell(Detached(2, 4))  # It returns None for a cell that passes.
+        Traceback (most recent call last):
+        jaxcells.testing.compare.CheckFailed: ... 'jvp against finite differences': ...
     """
     if not isinstance(cell, Layer) or not hasattr(cell, "input_size"):
         raise TypeError(f"check_cell: expected a cell that declares input_size, got {cell!r}.")

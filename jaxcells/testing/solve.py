@@ -47,13 +47,6 @@ def check_solve(
     Call this outside `jit`. JAX's settings are as before when it returns, but if x64 is off its
     caches are cleared, so other functions compile again.
 
-    >>> def decay(t, y, k):
-    ...     return -k * y
-    >>> check_solve(decay, 1.0, [0, 1], 4.0)
-    >>> check_solve(decay, 1.0, [0, 1], 4.0, method=jc.Tsit5(), fixed_steps=1)
-    Traceback (most recent call last):
-    jaxcells.testing.compare.CheckFailed: ... Blame fixed_steps: ...
-
     Args:
         f: The right-hand side, as for `solve`. It must accept float64.
         y0: The start.
@@ -65,6 +58,13 @@ def check_solve(
     Raises:
         AssertionError: If the solve fails, or at the first disagreement, with what came, what was
             expected and what to change.
+
+    Example:
+        >>> from jaxcells.testing import check_solve
+        >>> check_solve(lambda t, y, k: -k * y, 1.0, [0, 1], 4.0)
+        >>> check_solve(lambda t, y, k: -k * y, 1.0, [0, 1], 4.0, method=jc.Tsit5(), fixed_steps=1)
+        Traceback (most recent call last):
+        jaxcells.testing.compare.CheckFailed: ... Blame fixed_steps: ...
     """
 
     def run(throw: bool) -> Any:

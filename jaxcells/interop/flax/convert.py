@@ -39,6 +39,14 @@ def from_flax(
     Raises:
         TypeError: For any other module, or a subclass that overrides the computation.
         ValueError: For an option, key or shape that cannot be converted exactly.
+
+    Example:
+        >>> from flax import nnx
+        >>> from jaxcells.interop.flax import from_flax
+        >>> module, h, x = nnx.GRUCell(2, 4, rngs=nnx.Rngs(0)), jnp.ones(4), jnp.ones(2)
+        >>> cell, params = from_flax(module)
+        >>> cell, np.allclose(cell(params, h, x)[0], module(h, x)[1], atol=1e-5)
+        (GRUCell(2, 4), True)
     """
     layout = layout_of(module)
     options = cell_options(module, layout)

@@ -64,6 +64,14 @@ class LinenLayer(_LinenWrapper):
         deterministic: True withholds every key from the layer, which turns dropout off. Otherwise
             a layer that takes `key` and is given none gets one from the `dropout` stream. If there
             is no such stream, None leaves dropout off and False is an error.
+
+    Example:
+        >>> from jaxcells.interop.flax import LinenLayer
+        >>> layer, xs = jc.Recurrence(jc.GRUCell(2, 4)), jnp.ones((3, 5, 2))
+        >>> variables = LinenLayer(layer).init(jax.random.key(0), xs)
+        >>> ys, state = LinenLayer(layer).apply(variables, xs)
+        >>> np.allclose(ys, layer(variables["params"]["layer"], None, xs)[0])
+        True
     """
 
     layer: Layer
@@ -100,6 +108,15 @@ class LinenCell(_LinenWrapper, linen.RNNCellBase):
         cell: A cell, or a chain of cells and stateless layers.
         param_dtype: The dtype in which the params are drawn.
         deterministic: As for `LinenLayer`.
+
+    Example:
+        >>> from flax import linen
+        >>> from jaxcells.interop.flax import LinenCell
+        >>> rnn = linen.RNN(LinenCell(jc.LSTMCell(2, 4)), return_carry=True)
+        >>> xs = jnp.ones((3, 5, 2))
+        >>> carry, ys = rnn.apply(rnn.init(jax.random.key(0), xs), xs)
+        >>> ys.shape, carry.c.shape
+        ((3, 5, 4), (3, 4))
     """
 
     cell: Layer

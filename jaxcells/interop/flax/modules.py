@@ -53,6 +53,16 @@ def as_layer(
     Raises:
         ValueError: If the module cannot take that input, or keeps a state of its own: batch
             statistics that move, a cache, or sown values.
+
+    Example:
+        >>> from flax import linen
+        >>> from jaxcells.interop.flax import as_layer
+        >>> model = jc.Chain(jc.GRUCell(2, 4), as_layer(linen.Dense(2), 4))
+        >>> params, state = jc.setup(jax.random.key(0), model)
+        >>> jax.tree.map(np.shape, params["layer_1"])  # Flax's names and layout
+        {'bias': (2,), 'kernel': (4, 2)}
+        >>> model(params, state, jnp.ones((3, 2)))[0].shape
+        (3, 2)
     """
     if not isinstance(module, linen.Module | nnx.Module) or not callable(module):
         raise TypeError(

@@ -91,6 +91,16 @@ class NNXLayer(_NNXWrapper):
         param_dtype: The dtype in which the params are drawn. Given ones keep theirs, unless this
             is another than the default.
         deterministic: As for `LinenLayer`. `eval()` and `train()` set it.
+
+    Example:
+        >>> from flax import nnx
+        >>> from jaxcells.interop.flax import NNXLayer
+        >>> module = NNXLayer(jc.Chain(jc.Dense(2, 4), jc.Dropout(1.0)), rngs=nnx.Rngs(0))
+        >>> print((module(jnp.ones(2))[0] == 0).all())  # Training drops everything.
+        True
+        >>> module.eval()
+        >>> print((module(jnp.ones(2))[0] == 0).any())
+        False
     """
 
     def __init__(
@@ -128,6 +138,13 @@ class NNXCell(_NNXWrapper, nnx.RNNCellBase):
         params: As for `NNXLayer`.
         param_dtype: As for `NNXLayer`.
         deterministic: As for `NNXLayer`.
+
+    Example:
+        >>> from flax import nnx
+        >>> from jaxcells.interop.flax import NNXCell
+        >>> rnn = nnx.RNN(NNXCell(jc.LSTMCell(2, 4), rngs=nnx.Rngs(0)))
+        >>> rnn(jnp.ones((3, 5, 2))).shape
+        (3, 5, 4)
     """
 
     def __init__(

@@ -49,6 +49,15 @@ def from_keras(layer: Any) -> tuple[Layer, Params]:
     Raises:
         TypeError: For any other layer, or a subclass.
         ValueError: For a layer without weights, or an option that cannot be converted exactly.
+
+    Example:
+        >>> import keras
+        >>> from jaxcells.interop.keras import from_keras
+        >>> gru, xs = keras.layers.GRU(4, return_sequences=True), np.ones((3, 5, 2), "float32")
+        >>> expected = keras.ops.convert_to_numpy(gru(xs))  # The first call builds it.
+        >>> layer, params = from_keras(gru)
+        >>> layer, np.allclose(layer(params, None, xs)[0], expected, atol=1e-5)
+        (Recurrence(GRUCell(2, 4)), True)
     """
     kind = kind_of(layer) or ""
     if kind not in _CONVERTERS:

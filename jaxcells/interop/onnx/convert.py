@@ -39,6 +39,17 @@ def from_onnx(model: Any, *, node: str | int | None = None) -> tuple[Layer, Para
     Raises:
         ValueError: If any part cannot be converted exactly. The message names it, and lists the
             model's recurrent nodes.
+
+    Example:
+        >>> import onnx
+        >>> from jaxcells.interop.onnx import from_onnx
+        >>> model = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["" : 22]>
+        ...     rnn (float[T, N, 1] X) => (float[T, 1, N, 1] Y)
+        ...     <float[1, 1, 1] W = {1}, float[1, 1, 1] R = {2}>
+        ...     { Y = RNN<hidden_size = 1, activations = ["Relu"]>(X, W, R) }''')
+        >>> layer, params = from_onnx(model)  # h′ = relu(x + 2h)
+        >>> print(layer(params, None, jnp.ones((4, 1)))[0][:, 0])
+        [ 1.  3.  7. 15.]
     """
     model = _loaded(model)
     found = recurrent_nodes(model)

@@ -33,6 +33,15 @@ def from_torch(module: Any, *, nonlinearity: str | None = None) -> tuple[Layer, 
         `(layer, params)`. The layer is batch-first: a cell for a cell, a `Recurrence` or a
         `Bidirectional` for one layer, and for several a `Chain` of those, with a `Dropout` between
         them if the module has dropout. The params are copies, in the dtype of the weights.
+
+    Example:
+        >>> import torch
+        >>> from jaxcells.interop.torch import from_torch
+        >>> module, xs = torch.nn.GRU(2, 4, batch_first=True), torch.ones(3, 5, 2)
+        >>> layer, params = from_torch(module)
+        >>> ys, _ = layer(params, None, xs.numpy())
+        >>> layer, np.allclose(ys, module(xs)[0].detach().numpy(), atol=1e-5)
+        (Recurrence(GRUCell(2, 4)), True)
     """
     if nonlinearity is not None:
         check_choice("from_torch", "nonlinearity", nonlinearity, tuple(ACTIVATIONS))

@@ -62,6 +62,13 @@ def to_torch(layer: Layer, params: Params) -> Any:
         A PyTorch cell, or an `nn.RNN`, `nn.GRU` or `nn.LSTM` with `batch_first=True`. It holds
         copies of the params, on the CPU, and is in `eval()` mode, so dropout is off as it is in a
         call without a key. PyTorch's random state is left as it was.
+
+    Example:
+        >>> from jaxcells.interop.torch import to_torch
+        >>> layer = jc.Bidirectional(jc.GRUCell(2, 4))
+        >>> params, _ = jc.setup(jax.random.key(0), layer)
+        >>> to_torch(layer, params)
+        GRU(2, 4, batch_first=True, bidirectional=True)
     """
     torch = require("torch", "torch")
     layout, renamed = _layout_of(layer)

@@ -13,6 +13,13 @@ class Rodas4(Rosenbrock):
     """A stiffly accurate method of order 4, with dense output of order 3.
 
     Hairer and Wanner (1996), Solving Ordinary Differential Equations II.
+
+    Example:
+        >>> def f(t, y, args):  # du/dt = −u and 0 = u + v − 1
+        ...     return jnp.stack([-y[0], y[0] + y[1] - 1])
+        >>> y0, mass = jnp.array([1.0, 0.0]), np.array([1.0, 0.0])
+        >>> print(jc.solve(f, y0, [0, 1], method=jc.Rodas4(), mass_matrix=mass).ys[-1])
+        [0.368 0.632]
     """
 
     order = 4

@@ -19,6 +19,14 @@ class Rodas5P(Rosenbrock):
     """A stiffly accurate method of order 5, with dense output of order 4. The default.
 
     Steinebach (2023), BIT Numerical Mathematics 63, 27.
+
+    Example:
+        >>> def robertson(t, y, args):
+        ...     slow, medium, fast = 0.04 * y[0], 1e4 * y[1] * y[2], 3e7 * y[1] ** 2
+        ...     return jnp.stack([medium - slow, slow - medium - fast, fast])
+        >>> sol = jc.solve(robertson, jnp.array([1.0, 0, 0]), [0, 40], method=jc.Rodas5P())
+        >>> print(sol.ys[-1], sol.stats.accepted < 50)
+        [0.716 0.    0.284] True
     """
 
     order = 5

@@ -14,6 +14,12 @@ class Rosenbrock23(Rosenbrock):
     """An L-stable method of order 2, with dense output of order 2. For loose tolerances.
 
     Shampine and Reichelt (1997), The MATLAB ODE Suite, SIAM J. Sci. Comput. 18(1).
+
+    Example:
+        >>> method = jc.Rosenbrock23()
+        >>> sol = jc.solve(lambda t, y, k: -k * y, 1.0, [0, 1], 1e6, method=method, fixed_steps=1)
+        >>> print(abs(sol.ys[-1]) < 1e-4)  # Even one step of a million time constants damps y.
+        True
     """
 
     order = 2

@@ -61,6 +61,15 @@ class Tsit5(Method):
 
     Tsitouras (2011), Runge-Kutta pairs of order 5(4) satisfying only the first column simplifying
     assumption, Comput. Math. Appl. 62.
+
+    Example:
+        >>> def decay(t, y, k):
+        ...     return -k * y
+        >>> print(jc.solve(decay, 1.0, [0, 1, 2], 1.0, method=jc.Tsit5()).ys)
+        [1.    0.368 0.135]
+        >>> stiff = jc.solve(decay, 1.0, [0, 1, 2], 1e6, method=jc.Tsit5(), throw=False)
+        >>> jc.Status(int(stiff.status)).name
+        'MAX_STEPS'
     """
 
     order = 5
