@@ -39,6 +39,8 @@ class LSTMCell(GatedCell, WithActivations):
         c′ = σ(f + p_f c) c + σ(i + p_i c) tanh(g)
         h′ = R (σ(o + p_o c′) tanh(c′))
 
+    By default there are no peepholes p and no projection R.
+
     The state is `LSTMState(h, c)` and the output is `h`. The params are `weight_ih (4H, I)`,
     `weight_hh (4H, H)`, `bias_ih (4H,)` and `bias_hh (4H,)`, in the gate order i, f, g, o.
     `train_state` adds `hidden_state` and `memory`. The other shared options are as for `RNNCell`.

@@ -11,7 +11,8 @@ class InterpolatingAdjoint:
 
     The backward solve has the same method and tolerances, and no step longer than the forward one.
     If it fails, the gradient is NaN. It keeps up to five copies of the state for each allowed step.
-    It offers reverse mode only, and takes neither `mass_matrix` nor `fixed_steps`.
+    It offers reverse mode only, and cannot be combined with `mass_matrix`, `fixed_steps`, `events`
+    or `dense`.
 
     Example:
         >>> def end(k):

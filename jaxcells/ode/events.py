@@ -15,14 +15,15 @@ from jaxcells.ode.options import as_times, check_signature
 class Event:
     """Something that happens where a function of the state crosses zero.
 
-    It does not fire at the start, nor again at the place where it has just fired, nor where an
-    effect carries the condition across zero. Crossings an eighth of a step apart are found.
+    Give it to `solve` as `events`. It does not fire at the start, nor again at the place where it
+    has just fired, nor where an effect carries the condition across zero. Two crossings are both
+    found if they are at least an eighth of a step apart.
 
     Args:
         condition: `condition(t, y, args)` gives a real scalar.
         effect: `effect(t, y, args)` gives the new state. Default: the state stays.
-        direction: 1 to fire only where the condition rises, −1 where it falls, 0 for both; all
-            along the way of the solve.
+        direction: 1 to fire only where the condition rises, −1 where it falls, 0 for both. In a
+            solve that runs backwards, "rises" means as t decreases.
         terminal: Whether the solve ends here, with `Status.EVENT`.
 
     Example:
@@ -54,7 +55,8 @@ class Event:
 class Jumps:
     """Changes of the state at given times, such as doses.
 
-    A save at a jump sees the state after it, also at `ts[0]` and `ts[-1]`.
+    Give it to `solve` as `events`. A save at a jump sees the state after it, also at `ts[0]` and
+    `ts[-1]`.
 
     Args:
         times: A vector, in any order and possibly traced. `inf` pads, and times outside the span

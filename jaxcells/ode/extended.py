@@ -80,7 +80,8 @@ class ExtendedSolution:
         ys: The structure of `y0`, with a leading axis along `ts`. NaN where not reached.
         status: A value of `Status`, as an integer array.
         stats: `stats.accepted` and `stats.rejected` count the steps.
-        events: A record for each of `events`, with `count`, `ts` and `ys`.
+        events: A record for each of `events`, with `count`, the times `ts`, and the states `ys`
+            before the effect. Rows past `count` are NaN.
         t_end: Where the solve ended.
         y_end: The state there, after any effect.
 

@@ -92,9 +92,9 @@ def solve(
         dense: Whether to keep every step, for `sol.evaluate(t)`.
 
     Returns:
-        A `Solution`, or with `events` or `dense` an `ExtendedSolution`. Both have
-        `ts`, `ys`, `ok`, `status` and `stats`. Outputs that were not reached are
-        NaN, and all derivatives of a failed solve are zero, so under `jit` or `vmap` check `ok`.
+        A `Solution`, or with `events` or `dense` an `ExtendedSolution`. Both have `ts`, `ys`, `ok`,
+        `status` and `stats`. Outputs that were not reached are NaN, and all derivatives of a failed
+        solve are zero, so under `jit` or `vmap` check `ok`.
 
     Raises:
         SolveError: If the solve fails, `throw` is true and the status is concrete.
