@@ -24,6 +24,7 @@ autodoc_member_order = "groupwise"
 autodoc_inherit_docstrings = False
 autodoc_typehints = "none"
 napoleon_use_ivar = True
+napoleon_attr_annotations = False
 toc_object_entries_show_parents = "hide"
 
 SECTION = re.compile(r"(Args|Attributes|Example|Raises|Returns):")
