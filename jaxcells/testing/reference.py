@@ -112,7 +112,8 @@ class Solves:
             "stops": stops,
         }
         y0, args = self._start(amounts)
-        return self._solve(y0, self.grid, args, options)
+        # A copy, since the compiled reference outlives `tracing_in_float64`.
+        return self._solve(y0, self.grid.copy(), args, options)
 
     def _all_stops(self, amounts: np.ndarray) -> np.ndarray:
         return np.concatenate([self.added, self.stops, self.stops + self.ties @ amounts])

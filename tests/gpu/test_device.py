@@ -61,7 +61,7 @@ def check(program, gpu, dtype, tolerance):
 @pytest.mark.parametrize("cell", [*CELLS, *SOLVING_CELLS], ids=repr)
 def test_cells_and_their_derivatives(gpu, cell):
     # Two steps, since the first may multiply the recurrent weights by zero.
-    program = of_layer(jc.Recurrence(cell), (3, 2, cell.input_size))
+    program = of_layer(jc.Recurrence(cell), (3, 2, *np.atleast_1d(cell.input_size)))
     check(program.with_derivatives(), gpu, np.float32, TF32)
 
 

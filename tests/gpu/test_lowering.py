@@ -56,7 +56,9 @@ def check_solve(program):
 @pytest.mark.filterwarnings("ignore:solve.*is beyond float32")  # The cases are made for float64.
 @pytest.mark.parametrize("cell", [case.cell for case in CASES], ids=repr)
 def test_cells(cell):
-    assert not cpu_only(exported(of_layer(cell, (3, cell.input_size)).with_derivatives()))
+    assert not cpu_only(
+        exported(of_layer(cell, (3, *np.atleast_1d(cell.input_size))).with_derivatives())
+    )
 
 
 @pytest.mark.parametrize("name", SEQUENCES)

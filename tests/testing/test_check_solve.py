@@ -1,6 +1,5 @@
 """`check_solve` passes healthy solves, and blames the right option for the others."""
 
-import doctest
 import re
 
 import jax
@@ -44,9 +43,10 @@ def time_named(message):
     return float(re.search(r"(?:near|from) t = ([\d.]*\d)", message)[1])
 
 
-def test_the_example_in_the_docstring(x64):
-    (example,) = doctest.DocTestFinder().find(check_solve, globs=vars(module) | {"jc": jc})
-    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example) == (0, 3)
+def test_too_few_fixed_steps_are_blamed_in_float32_and_in_float64():
+    for x64 in (False, True):
+        with jax.enable_x64(x64), pytest.raises(AssertionError, match="Blame fixed_steps"):
+            check_solve(lambda t, y, k: -k * y, 1.0, [0, 1], 4.0, method=jc.Tsit5(), fixed_steps=1)
 
 
 def test_a_stiff_solve_passes_in_float32():
