@@ -85,6 +85,7 @@ def read_params(path):
         return dict(arrays)
 
 
+@pytest.mark.slow
 def test_two_processes_end_with_the_params_of_one(example, coordinator, tmp_path):
     cluster = [f"--coordinator={coordinator}", "--num-processes=2"]
     flags = [[*cluster, f"--process-id={index}"] for index in range(2)]

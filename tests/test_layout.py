@@ -65,10 +65,12 @@ def test_cells_and_layers_know_nothing_of_the_solver(folder):
     assert not uses(folder, "jaxcells.ode")
 
 
+@pytest.mark.slow
 def test_nothing_uses_the_private_modules_of_jax():
     assert not uses(".", "jax._src")
 
 
+@pytest.mark.slow
 def test_one_folder_leans_on_the_insides_of_jax():
     assert {folder for folder in ORDER if uses(folder, *JAX_INSIDES)} == {"_jax"}
 

@@ -123,6 +123,7 @@ def on_one_device(name, transform):
     return jax.device_get(jax.jit(transform(function))(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "transform", "way"),
     [
@@ -146,6 +147,7 @@ def test_same_numbers_with_nothing_gathered(name, transform, way):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "transform", "way"),
     [

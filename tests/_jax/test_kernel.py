@@ -37,6 +37,7 @@ def test_only_plain_loops_become_one_kernel(f, marked):
     assert_allclose(lowered.compile()(1.0), np.exp(-1), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_unused_and_empty_arguments():
     def end(args):
         return jc.solve(lambda t, y, args: -args[0] * y, 1.0, [0, 1], args).ys[-1]
@@ -45,6 +46,7 @@ def test_unused_and_empty_arguments():
     assert_allclose(jnp.hstack(gradient), [-np.exp(-1), 0, 0, 0], rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not can_mark(), reason="only jaxlib 0.10.2 needs the mark")
 def test_both_passes_of_a_gradient_with_events_become_one_kernel():
     def end(gain):

@@ -89,6 +89,7 @@ def random_expressions(seed):
     return f
 
 
+@pytest.mark.slow
 def test_values_and_derivatives_are_unchanged(monkeypatch):
     monkeypatch.setattr("jaxcells._jax.vectorise._FEWEST_EACH", 0)
     f, args = random_expressions(0), (K, np.float64(0.3), Y[:5])
@@ -112,6 +113,7 @@ def test_an_infinite_entry_spoils_no_other():
     np.testing.assert_allclose(simplify(f, K, y)[1](K, y), f(K, y), rtol=1e-13)
 
 
+@pytest.mark.slow
 def test_a_derivative_that_is_known_to_be_zero_meets_no_infinite_slope():
     def f(k, y):
         compared = jnp.where(y[1] / y[0] > 1, y[2], y[3])
@@ -165,6 +167,7 @@ def test_a_function_that_is_called_twice_is_opened_twice():
     np.testing.assert_allclose(g(K, Y), f(K, Y), rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_solve_has_the_same_gradient_and_still_fits_a_kernel(monkeypatch):
     fitted, fits = [], kernel.fits
     monkeypatch.setattr(kernel, "fits", lambda jaxpr: fitted.append(fits(jaxpr)) or fitted[-1])

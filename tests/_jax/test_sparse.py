@@ -37,6 +37,7 @@ def test_it_is_the_dense_product(lengths):
     np.testing.assert_array_equal(jax.jit(jax.jacrev(product))(x), dense)
 
 
+@pytest.mark.slow
 def test_only_some_parts_may_be_mapped_or_differentiated():
     matrix, dense = example(LENGTHS["even"])
     heads, tail = jnp.arange(6.0).reshape(2, 3), jnp.arange(4.0)

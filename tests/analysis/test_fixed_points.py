@@ -35,6 +35,7 @@ def test_lorenz(x64):
     assert not points.stable.any()
 
 
+@pytest.mark.slow
 def test_a_cell_is_judged_by_modulus_and_a_field_by_real_part():
     matrix, x = np.array([[-2.0, 1.0], [0.0, -0.5]]), np.ones(1, np.float32)
     cell = jc.fixed_points(Map(linear(matrix), 2), {}, None, x)
@@ -64,6 +65,7 @@ def test_a_pitchfork_has_one_point_until_it_splits():
     assert split.stable.tolist() == [True, False, True]
 
 
+@pytest.mark.slow
 def test_a_stiff_relaxation_rests_where_its_cell_does():
     cell, x = jc.LSTMCell(1, 3), np.ones(1, np.float32)
     params = drawn(cell)

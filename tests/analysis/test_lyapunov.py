@@ -40,18 +40,21 @@ def test_timed_cell_is_per_step():
     np.testing.assert_allclose(got, [[-0.5, -1], [-2, -4]], atol=3e-3)
 
 
+@pytest.mark.slow
 def test_stiff_linear_field_is_per_unit_of_time():
     field = Flow(linear([[-900, 0, 0], [1, -60, 0], [2, 3, 0.5]]), 3)
     got = jc.lyapunov_exponents(field, {}, None, silence(2, 300), k=2, dt=np.array([1.0, 2.0]))
     np.testing.assert_allclose(got, [[0.5, -60]] * 2, atol=0.02)
 
 
+@pytest.mark.slow
 def test_lorenz():
     got = jc.lyapunov_exponents(LORENZ, {}, np.array([-5.0, -7.0, 20.0]), silence(1000))
     np.testing.assert_allclose(got, [0.906, 0, -14.572], atol=0.03)
     np.testing.assert_allclose(np.sum(got), -(10 + 1 + 8 / 3), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_time_runs_on_across_the_inputs_of_a_field():
     class Forced(Flow):
         def derivative(self, params, state, x, *, t):

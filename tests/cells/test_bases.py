@@ -40,6 +40,7 @@ class Leaky(jc.LinearCell):
         return h * x[0]
 
 
+@pytest.mark.slow
 def test_a_gated_cell_follows_its_equations():
     p, _ = jc.setup(KEY, Janet(2, 4))
     s, c = np.split(p["weight_ih"] @ X + p["bias_ih"] + p["weight_hh"] @ H + p["bias_hh"], 2)
@@ -47,6 +48,7 @@ def test_a_gated_cell_follows_its_equations():
     assert_allclose(Janet(2, 4)(p, H, X), [expected] * 2, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_cell_of_several_parts_passes_every_check():
     check_cell(Awkward(2, 3, train_state=True))
 
@@ -119,6 +121,7 @@ def test_instances_are_frozen(cell):
     assert pickle.loads(pickle.dumps(cell)) == cell != WithInit(2, 3.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [jc.LSTMCell, jc.GRUCell, jc.MinGRUCell, jc.LRUCell])
 def test_a_subclass_of_a_finished_cell_may_use_the_names_for_its_own_ends(kind):
     class Own(kind):

@@ -34,6 +34,7 @@ def test_lstm_with_peepholes():
     assert_close(cell(p, jc.LSTMState(h, c), x), (y, jc.LSTMState(y, memory)))
 
 
+@pytest.mark.slow
 def test_default_params_are_independent_and_fill_their_range():
     params, state = jax.device_get(jc.setup(jax.random.key(0), jc.LSTMCell(16, 16)))
     assert_close(state, jc.LSTMState(np.zeros(16), np.zeros(16)))
@@ -43,6 +44,7 @@ def test_default_params_are_independent_and_fill_their_range():
     assert len(set(firsts)) == 16
 
 
+@pytest.mark.slow
 def test_initialisers_apply_gate_by_gate_and_bfloat16_stays():
     cell = jc.GRUCell(
         64,

@@ -56,6 +56,7 @@ def test_stored_format():
     assert state is None
 
 
+@pytest.mark.slow
 def test_starts_unitary_and_keeps_the_norm():
     cell = jc.KroneckerCell(2, 6)
     params = jax.jit(cell.init)(KEY)

@@ -18,6 +18,7 @@ def modes(params):
     return np.exp(-np.exp(params["nu_log"]) + 1j * np.exp(params["theta_log"]))
 
 
+@pytest.mark.slow
 def test_values_and_gradients_equal_lru_pytorch():
     torch, peer = pytest.importorskip("torch"), pytest.importorskip("LRU_pytorch")
     cell = jc.LRUCell(2, 4, output_size=3)
@@ -54,6 +55,7 @@ def test_each_mode_is_a_first_order_filter_from_the_trained_state(x64):
     assert_close(jc.Recurrence(cell)(params, None, xs), (ys, hs[:, -1]), 1e-12)
 
 
+@pytest.mark.slow
 def test_start_values_fill_the_sector_evenly_and_keep_the_power_of_the_input():
     cell = jc.LRUCell(2, 2000, output_size=1, r_min=0.4, r_max=0.9, max_phase=1.5)
     params = jax.tree.map(np.asarray, jax.jit(cell.init)(jax.random.key(0)))

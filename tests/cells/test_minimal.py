@@ -75,6 +75,7 @@ class Squashed(jc.MinGRUCell):
         return y, jnp.tanh(3 * state)
 
 
+@pytest.mark.slow
 def test_a_subclass_that_overrides_the_call_loses_the_linear_shortcuts():
     cell = Squashed(1, 2)
     params, state, xs = random_params(cell), np.full(2, 0.3, np.float32), normal(5, 1)

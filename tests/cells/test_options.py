@@ -63,6 +63,7 @@ def test_no_bias_is_a_zero_bias_and_a_trained_state_is_the_start(kind, options, 
     assert_close(*jax.jit(lambda: (bare(params, None, x), full(rest, start, x)))())
 
 
+@pytest.mark.slow
 def test_the_matrix_on_the_second_state_is_orthogonal_in_bfloat16():
     cell = jc.CoRNNCell(2, 4, init_recurrent_weight=initializers.orthogonal())
     params, _ = jc.setup(jax.random.key(0), cell, jnp.bfloat16)

@@ -35,6 +35,7 @@ def loop(cell, equations, params, xs, reverse):
     return ys, [np.stack(parts) for parts in zip(*ends, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(("cell", "equations"), [(GRUD, grud), (CFC, cfc)], ids=["GRUD", "CfC"])
 def test_irregular_sequences_and_their_gradients_equal_a_loop(cell, equations, reverse):
@@ -95,6 +96,7 @@ def test_grud_takes_weights_for_the_opposite_mask_and_gate_as_its_docstring_says
     assert_close(GRUD(params, zero_state(GRUD)._replace(h=h), x)[0], expected)
 
 
+@pytest.mark.slow
 def test_every_input_decay_of_grud_starts_where_it_has_a_gradient():
     params = jax.jit(jc.GRUDCell(16, 2).init)(jax.random.key(0))
     assert min(np.min(params["weight_dx"]), np.min(params["bias_dx"])) > 0
@@ -107,6 +109,7 @@ def test_grud_without_bias_is_a_zero_bias():
     assert_close(bare(params, None, x, dt=0.7)[0], grud(params, zero_state(bare), x, dt=0.7)[0])
 
 
+@pytest.mark.slow
 def test_cfc_initialisers_draw_the_layers_they_name():
     one, two, three = map(initializers.constant, (1, 2, 3))
     deep = jc.CfCCell(2, 3, init_weight=one, init_recurrent_weight=(two,), init_bias=three)

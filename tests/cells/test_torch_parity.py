@@ -9,6 +9,7 @@ from tests.core.helpers import assert_close, from_random_state, normal, random_p
 torch = pytest.importorskip("torch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell", "name", "options"),
     [

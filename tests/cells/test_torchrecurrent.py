@@ -44,6 +44,7 @@ def compare(cell, module, step=call, rename=str):
     assert_close(gradients, (of_params, of_start, inputs.grad.numpy()), 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell", "name", "options"),
     [
@@ -72,10 +73,12 @@ def test_indrnn(x64):
     compare(jc.IndRNNCell(2, 3), module, rename=lambda key: key.replace("weight_hh", "vector_u"))
 
 
+@pytest.mark.slow
 def test_lem(x64):
     compare(jc.LEMCell(2, 3, step_size=0.7), peer.LEMCell(2, 3, dt=0.7), call_lem)
 
 
+@pytest.mark.slow
 def test_projected_lstm(x64):
     module = torch.nn.LSTM(2, 4, proj_size=3)
     compare(jc.LSTMCell(2, 4, proj_size=3), module, call_sequence_layer, "{}_l0".format)

@@ -30,6 +30,7 @@ def compare(cell, peer):
     assert_close(gradient, {name: value.grad.numpy() for name, value in tensors.items()}, 1e-12)
 
 
+@pytest.mark.slow
 def test_slstm_equals_xlstm(x64):
     vanilla = pytest.importorskip("xlstm.blocks.slstm.src.vanilla")
 
@@ -47,6 +48,7 @@ def test_slstm_equals_xlstm(x64):
     compare(jc.SLSTMCell(2, 6, num_heads=2), peer)
 
 
+@pytest.mark.slow
 def test_mlstm_equals_xlstm(x64):
     torch = pytest.importorskip("torch")
     backends = pytest.importorskip("xlstm.blocks.mlstm.backends")
@@ -103,6 +105,7 @@ def log_weights(i, f):
     return i + decay[:, -1:] - decay
 
 
+@pytest.mark.slow
 def test_slstm_is_a_softmax_average_at_extreme_gates():
     xs = extremes(4)
     ys, (i, f, z, o) = driven_directly(jc.SLSTMCell(4, 1), xs), np.moveaxis(xs, -1, 0)
@@ -113,6 +116,7 @@ def test_slstm_is_a_softmax_average_at_extreme_gates():
     )
 
 
+@pytest.mark.slow
 def test_mlstm_recalls_its_first_value_at_extreme_gates():
     xs = extremes(6)
     ys, (q, k, v, o, i, _) = driven_directly(jc.MLSTMCell(6, 1), xs), xs[:, 0].T

@@ -11,6 +11,7 @@ import jaxcells as jc
 from tests.compatibility.saved import FOLDER, LAYERS, build, named, path_of, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.npz")), ids=lambda path: path.stem)
 def test_a_checkpoint_loads_and_reproduces(path):
     with np.load(path) as archive:

@@ -22,6 +22,7 @@ def assert_same(got, expected):
     jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-5, 1e-5, strict=True), got, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pkl")), ids=lambda path: path.stem)
 def test_a_pickle_loads_and_reproduces(path):
     entry = pickle.loads(path.read_bytes())

@@ -42,6 +42,7 @@ class Suite:
             expected = jax.tree.unflatten(jax.tree.structure(got), jax.tree.leaves(expected))
             require_close(got, expected, case.tolerance)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
     def test_without_oracle(self, trial, check):
         check(trial)

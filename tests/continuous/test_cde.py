@@ -21,6 +21,7 @@ def model(layer=LAYER, **options):
     return rnn, jc.setup(jax.random.key(0), rnn, float)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cubic", "linear"])
 def test_values_and_gradients_against_diffrax(kind):
     diffrax = pytest.importorskip("diffrax")
@@ -62,6 +63,7 @@ def test_values_and_gradients_against_diffrax(kind):
     assert_allclose(along, np.vdot(change, weights), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_ragged_sequences_missing_values_and_empty_steps():
     rnn, params = model()
     xs, times = np.tile(XS, (9, 1, 1)), np.tile(TIMES, (9, 1))
@@ -90,6 +92,7 @@ def test_ragged_sequences_missing_values_and_empty_steps():
     assert_allclose(ys[7:, :2], ys[np.array([0, 0]), :2], atol=1e-8)
 
 
+@pytest.mark.slow
 def test_the_path_stands_still_at_a_dropped_step():
     given = []
 
@@ -103,6 +106,7 @@ def test_the_path_stands_still_at_a_dropped_step():
     assert_allclose(given, [XS[0], [np.nan] * 2])
 
 
+@pytest.mark.slow
 def test_a_layer_that_names_t_and_a_failure():
     cell = jc.CDECell(1, 1, lambda h, *, t: h[None] ** 2 * t, kind="linear", method=jc.Tsit5())
     params = {"layer": {}, "initial": {"weight": np.zeros((1, 1)), "bias": np.ones(1)}}

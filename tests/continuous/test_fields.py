@@ -18,6 +18,7 @@ TAU = (0.01, 0.5, 2.0)
 BARE = {"use_bias": False, "train_state": True}
 
 
+@pytest.mark.slow
 def test_a_stiff_ctrnn_with_a_moving_input_follows_scipy(x64):
     field, ts = jc.CTRNN(2, 3, tau=(1e-4, 0.1, 1), train_tau=False), np.linspace(0, 3, 5)
     params, h0, speeds = random_params(field, float), normal(3, dtype=float), np.array([1.0, 3.0])
@@ -92,6 +93,7 @@ def test_ltc_never_points_out_of_the_range_of_its_potentials_whatever_its_params
     assert (rate * outward < 0).any()
 
 
+@pytest.mark.slow
 def test_initial_params():
     half = initializers.constant(0.5)
     fields = (

@@ -81,6 +81,7 @@ def unfolded(params, unfolds):
         return module(torch.tensor(X), torch.tensor(H), torch.tensor(DT)[:, None])[1].numpy()
 
 
+@pytest.mark.slow
 def test_ltc_is_the_limit_of_many_unfolds():
     cell = jc.ODECell(jc.LTC(2, 3), rtol=1e-9, atol=1e-9)
     params = jax.device_get(jax.jit(lambda key: cell.init(key, jnp.float64))(jax.random.key(0)))

@@ -24,6 +24,7 @@ def test_a_linear_flow(ts, span):
     assert_allclose(y, exact(PARAMS, span), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_in_the_params_and_the_end_time():
     def ours(params, end):
         return LINEAR(params, None, X, ts=(0.0, end))[0].sum()
@@ -33,6 +34,7 @@ def test_gradients_in_the_params_and_the_end_time():
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-3), got, expected)
 
 
+@pytest.mark.slow
 def test_a_layer_that_names_t_inside_a_chain():
     chain = jc.Chain(jnp.abs, jc.NeuralODE(lambda y, *, t: t * y, rtol=1e-5))
     y, _ = chain(*jc.setup(jax.random.key(0), chain), X[0], ts=(1.0, 2.0))

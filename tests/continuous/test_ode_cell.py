@@ -32,6 +32,7 @@ XS = np.random.default_rng(0).normal(size=(2, 3, 2)).astype(np.float32)
 TIMES = np.array([[0.1, 0.1, 0.9], [0.5, 0.7, 2.0]], np.float32)
 
 
+@pytest.mark.slow
 def test_each_sample_has_its_own_dt():
     dt = np.array([0.1, 2.0], np.float32)  # as many samples as units
     y, state = CELL(PARAMS, None, XS[:, 0], dt=dt)
@@ -39,6 +40,7 @@ def test_each_sample_has_its_own_dt():
     assert_allclose(y, state)
 
 
+@pytest.mark.slow
 def test_a_sequence_holds_each_input_up_to_its_stamp():
     def ours(params, times):
         return jc.Recurrence(CELL)(params, None, XS, times=times, t0=0.0)[0].sum()
@@ -59,6 +61,7 @@ def test_times_need_t0():
         jc.Recurrence(CELL)(PARAMS, None, XS, times=TIMES)
 
 
+@pytest.mark.slow
 def test_a_failed_sample_raises_or_is_nan():
     x, dt = np.array([[1, 2], [np.nan, 0]], np.float32), np.ones(2, np.float32)
     with pytest.raises(jc.SolveError, match="NOT_FINITE"):

@@ -64,6 +64,7 @@ def test_an_lstm_that_flows_matches_torchdiffeq(reverse, method, update_first, x
     jax.tree.map(lambda a, b: assert_allclose(a, b.grad, atol=1e-7), gradient, theirs)
 
 
+@pytest.mark.slow
 def test_the_drift_gets_the_time_since_the_last_stamp():
     inner = jc.GRUCell(2, 3)
     cell = jc.ODERNNCell(inner, lambda h, *, t: jnp.full_like(h, t), method=jc.Tsit5())
@@ -73,6 +74,7 @@ def test_the_drift_gets_the_time_since_the_last_stamp():
     assert_allclose(cell(params, None, x, dt=dt)[0], inner(params["cell"], flowed, x)[0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_failed_sample_raises_or_stays_out_of_the_gradient():
     cell = jc.ODERNNCell(jc.RNNCell(2, 1), jnp.square, method=jc.Tsit5())
     params, _ = jc.setup(jax.random.key(0), cell)

@@ -18,6 +18,7 @@ def random_state(state):
     return jax.tree.map(lambda leaf: rng.normal(size=leaf.shape).astype(leaf.dtype), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train_tau", [False, True])
 def test_the_equation(train_tau):
     field = jc.Relaxation(jc.LSTMCell(2, 3), tau=TAU, train_tau=train_tau)
@@ -31,6 +32,7 @@ def test_the_equation(train_tau):
         assert_allclose(got, (new - old) / tau, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "field",
     [

@@ -45,6 +45,7 @@ def as_field(params, rate, **options):
     return jc.solve(f, CELL.init_state(params), TS, {"cell": params}, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [by_hand, as_field])
 def test_rosenbrock23_through_a_float32_lstm(run):
     params, _ = jc.setup(jax.random.key(0), CELL)
@@ -68,6 +69,7 @@ def test_rosenbrock23_through_a_float32_lstm(run):
     assert_allclose(along, (shifted(1e-4) - shifted(-1e-4)) / 2e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_any_stiffness_takes_tens_of_steps_at_the_default_tolerances():
     run = jax.jit(by_hand)
     for seed in range(3):

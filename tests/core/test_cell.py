@@ -31,6 +31,7 @@ class Plain(jc.Cell):
         return self.function(state, x, key)
 
 
+@pytest.mark.slow
 def test_a_users_cell_is_broadcast_over_any_batch_axes():
     params, state = jc.setup(jax.random.key(0), LEAKY)
     assert_close(state, np.ones(3))

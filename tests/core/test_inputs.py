@@ -70,6 +70,7 @@ def test_a_sequence_with_padding_and_resets(options):
     assert not gradients[1][2].any()
 
 
+@pytest.mark.slow
 def test_both_directions_inside_a_chain():
     model = jc.Chain(jc.Bidirectional(Agent()), jnp.negative)
     xs, memory = observations(2, 4), normal(2, 3, 4)

@@ -102,6 +102,7 @@ jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started
 """
 
 
+@pytest.mark.slow
 def test_importing_changes_no_setting_and_loads_no_extra():
     root = Path(jc.__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", IMPORT], cwd=root, capture_output=True, text=True)

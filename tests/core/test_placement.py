@@ -55,6 +55,7 @@ def test_the_input_alone_decides_the_device(device):
     assert devices_of(cell.init_state(random_params(cell), x)) == {device}
 
 
+@pytest.mark.slow
 def test_the_state_is_sharded_like_the_input():
     rnn = jc.Recurrence(jc.Chain(jc.LSTMCell(2, 3), Leaky(3, 2)))
     params, xs, lengths = random_params(rnn), normal(4, 3, 2), np.array([3, 0, 1, 2])

@@ -25,6 +25,7 @@ def splits(published):
     return data.standardised(train, train), data.standardised(test, train)
 
 
+@pytest.mark.slow
 def test_one_epoch_prints_its_results_and_draws_the_plot(published, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     cli.main(["--epochs", "1", "--plot", str(tmp_path / "run.png")])
@@ -44,6 +45,7 @@ def test_one_epoch_prints_its_results_and_draws_the_plot(published, tmp_path, ca
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_loss_falls_and_the_time_constants_are_trained(splits):
     start = model.init(jax.random.key(1))
     params, losses = zip(

@@ -54,6 +54,7 @@ def test_an_entry_is_reused_and_a_damaged_one_is_rebuilt(new_process, tmp_path):
     assert new_process() == 2
 
 
+@pytest.mark.slow
 def test_a_kernel_that_disagrees_with_the_scan_is_not_kept(new_process, tmp_path, monkeypatch):
     recipe = cpu.recipe(equations_of(CELL), 3)
     wrong = recipe._replace(header=recipe.header.replace("jc::tanh", "jc::sin"))
@@ -63,6 +64,7 @@ def test_a_kernel_that_disagrees_with_the_scan_is_not_kept(new_process, tmp_path
     assert not list(tmp_path.glob("jaxcells/*"))
 
 
+@pytest.mark.slow
 def test_no_compiler(new_process, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler; true")
     with pytest.raises(ValueError, match="expected a compiler, but 'no-such-compiler;'"):

@@ -66,6 +66,7 @@ def padded_case(cell, **options):
     return layer, (params, state, xs), context
 
 
+@pytest.mark.slow
 class TestOnCpuThreads:
     @pytest.mark.parametrize(
         ("name", "size", "expected", "seed"),
@@ -138,6 +139,7 @@ class TestOnCpuThreads:
 
 class TestTheRecipe:
     @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc, which is not on PATH")
+    @pytest.mark.slow
     def test_an_lstm_of_128_units_stays_on_the_chip(self, cards, tmp_path, monkeypatch):
         recipe = cuda.recipe(equations_of(LSTM), 128)
         layout = layout_for(equations_of(LSTM), 128, SHARED_LIMITS)

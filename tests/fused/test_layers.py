@@ -37,6 +37,7 @@ def native_calls(text):
     return text.count("custom_call @jaxcells")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", CELLS)
 def test_random_sizes_masks_and_options(name, seed):
@@ -48,6 +49,7 @@ def test_empty_and_other_batches(shape):
     compare(FUSED, (PARAMS, None, np.ones(shape, np.float32)), {})
 
 
+@pytest.mark.slow
 def test_both_directions():
     layer = jc.Bidirectional(jc.LSTMCell(3, 5, peephole=True), Janet(3, 2), fused=True)
     params, _ = jc.setup(jax.random.key(0), layer)
@@ -74,6 +76,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms(name):
     def under(layer):
@@ -82,12 +85,14 @@ def test_transforms(name):
     assert_close(*quick_jit(lambda: (under(FUSED), under(SCAN)))())
 
 
+@pytest.mark.slow
 def test_without_jit_and_with_x64(x64):
     with jax.disable_jit():
         got = jax.grad(loss, 1)(FUSED, PARAMS, XS)
     assert_close(got, jax.jit(jax.grad(loss, 1), static_argnums=0)(SCAN, PARAMS, XS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["automatic", "explicit", "manual"])
 def test_a_sharded_batch_is_not_gathered(kind):
     axis = AxisType.Explicit if kind == "explicit" else AxisType.Auto
@@ -127,6 +132,7 @@ def test_nan_and_infinity_spread_as_in_the_scan(name):
         assert_close(*both((params | {"bias_hh": params["bias_hh"].at[6].set(value)}, None, XS)))
 
 
+@pytest.mark.slow
 def test_a_gradient_needs_no_more_memory_than_the_scans_and_less_with_checkpoint():
     cell, xs = jc.LSTMCell(16, 64), jnp.zeros((32, 200, 16))
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
@@ -21,6 +22,7 @@ def test_a_batch_of_systems_matches_numpy(as_on_a_gpu, x64):
     assert_allclose(got, np.linalg.solve(matrices, bs[..., None])[..., 0], rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_batch_of_stiff_solves_and_its_gradient(request, monkeypatch):
     program = of_solve(jc.Rodas4(), batch=3, fastest=1e4, rtol=1e-7, atol=1e-7)
     device = jax.devices("cpu")[0]

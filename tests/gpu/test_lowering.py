@@ -53,6 +53,7 @@ def check_solve(program):
     return text
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:solve.*is beyond float32")  # The cases are made for float64.
 @pytest.mark.parametrize("cell", [case.cell for case in CASES], ids=repr)
 def test_cells(cell):
@@ -72,28 +73,33 @@ def test_dropout():
     assert not cpu_only(exported(program.with_derivatives()))
 
 
+@pytest.mark.slow
 def test_a_neural_ode():
     check_solve(
         of_layer(jc.NeuralODE(jc.Dense(2, 2), method=jc.Tsit5()), (3, 2)).with_derivatives()
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixed_steps", [None, 2])
 @pytest.mark.parametrize("method", METHODS, ids=repr)
 def test_solves(method, fixed_steps):
     check_solve(of_solve(method, fixed_steps=fixed_steps).with_derivatives())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dae", [False, True])
 def test_sparse_solves(dae):
     check_solve(of_sparse_solve(dae=dae).with_derivatives())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS, ids=repr)
 def test_batches_of_large_solves(method):
     check_solve(of_solve(method, LARGE, batch=2, mass=method in STIFF).with_derivatives())
 
 
+@pytest.mark.slow
 def test_a_batch_of_small_solves_is_factored_by_each_vendors_library():
     text = check_solve(of_solve(jc.Rosenbrock23(), batch=7, mass=True).with_derivatives())
     for vendor in ("cu", "hip"):
@@ -106,6 +112,7 @@ def test_the_continuous_adjoint(method):
     check_solve(Program(jax.grad(program.loss), program.inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "fixed_steps"), [(jc.Rosenbrock23(), None), (jc.Tsit5(), 2)], ids=repr
 )
@@ -114,6 +121,7 @@ def test_hessians(method, fixed_steps):
     check_solve(Program(jax.hessian(program.loss), program.inputs))
 
 
+@pytest.mark.slow
 def test_events_jumps_dense_output_and_switches():
     def end(weight):
         events = [
@@ -130,6 +138,7 @@ def test_events_jumps_dense_output_and_switches():
     check_solve(Program(end, MATRIX).with_derivatives())
 
 
+@pytest.mark.slow
 def test_products_in_rules_that_are_traced_later():
     @jax.custom_jvp
     def product(weight, y):

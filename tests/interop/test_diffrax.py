@@ -30,6 +30,7 @@ def solve(f, t0, t1, y0, args=None, *, dt0=None, solver=SOLVER, **options):
     return dfx.diffeqsolve(term, solver, t0, t1, dt0, y0, args, **options)
 
 
+@pytest.mark.slow
 def test_robertson_has_its_published_values():
     def robertson(t, y, _):
         a, b, c = 0.04 * y[0], 3e7 * y[1] ** 2, 1e4 * y[1] * y[2]
@@ -40,6 +41,7 @@ def test_robertson_has_its_published_values():
     assert_allclose(sol.ys[0], [0.7158271, 9.185535e-6, 0.2841637], rtol=3e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [jc.Rosenbrock23(), jc.Rodas4(), jc.Rodas5P()], ids=repr)
 def test_order_with_constant_steps_in_both_directions(method):
     @jax.jit
@@ -53,6 +55,7 @@ def test_order_with_constant_steps_in_both_directions(method):
         assert np.log2(coarse / fine) == pytest.approx(method.order, abs=0.4)
 
 
+@pytest.mark.slow
 def test_saves_and_dense_output_of_a_complex_pytree_in_both_directions():
     def exact(t):
         return {"z": np.exp(1j * t), "r": np.sin(t)}
@@ -77,6 +80,7 @@ def test_saves_and_dense_output_of_a_complex_pytree_in_both_directions():
             assert_allclose(slope[name], exact(ts[3] + np.pi / 2)[name], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_event_is_located_and_differentiated():
     event = dfx.Event(lambda t, y, args, **_: y - 0.5, optx.Newton(1e-10, 1e-10))
 
@@ -88,6 +92,7 @@ def test_an_event_is_located_and_differentiated():
     assert_allclose(found, [np.log(2) / 2, -np.log(2) / 4], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_jumps_are_seen_from_one_side():
     def dosed(t, y, _):
         return jnp.where((t >= 0.7) & (t <= 0.701), 1000, 0) - y
@@ -96,6 +101,7 @@ def test_jumps_are_seen_from_one_side():
     assert_allclose(sol.ys[0], 1000 * (np.exp(-1.299) - np.exp(-1.3)), rtol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "adjoint", ["RecursiveCheckpointAdjoint", "DirectAdjoint", "ForwardMode", "BacksolveAdjoint"]
 )
@@ -115,17 +121,20 @@ def test_derivatives_survive_a_trial_step_that_is_nan(adjoint):
     assert_allclose(jax.jit(differentiate(end))((1.0, 20.0)), [101**-3, -10 * 101**-3], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_complex_trial_step_that_is_nan_is_rejected():
     sol = solve(lambda t, y, _: -20 * y * jnp.sqrt(y.real), 0, 10, 1 + 1j, dt0=10.0)
     assert sol.stats["num_rejected_steps"] > 0
     assert_allclose(sol.ys[0], (1 + 1j) / 101**2, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_infinite_jacobian_does_not_freeze_the_solution():
     root = np.sqrt(solve(lambda t, y, _: 1 - jnp.sqrt(y), 0, 1, 0.0, dt0=0.1).ys[0])
     assert_allclose(-2 * (root + np.log(1 - root)), 1, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("controller", "result"), [(pid(), "max_steps_reached"), (dfx.ConstantStepSize(), "nonfinite")]
 )
@@ -134,6 +143,7 @@ def test_a_field_that_is_not_finite_is_a_failure(controller, result):
     assert sol.result == getattr(dfx.RESULTS, result)
 
 
+@pytest.mark.slow
 def test_a_field_in_float32_agrees_with_an_explicit_solver_in_both_directions():
     with jax.enable_x64(False):
         field = jc.Relaxation(jc.LSTMCell(1, 2))

@@ -211,6 +211,7 @@ def test_a_path_is_loaded_with_its_external_data(tmp_path):
 FREE = {"input_names": ["x"], "dynamic_axes": {"x": {0: "a", 1: "b"}}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options", "export"),
     [

@@ -188,6 +188,7 @@ except ModuleNotFoundError as error:
 """
 
 
+@pytest.mark.slow
 def test_safetensors_load_where_torch_cannot_be_imported(torch, tmp_path, pytestconfig):
     module = torch.nn.LSTM(2, 4, batch_first=True)
     files = tmp_path / "lstm.safetensors", tmp_path / "data.npz"

@@ -11,6 +11,7 @@ from tests.layers.reference import Probe, travel
 XS, TIMES = normal(2, 4, 2), np.array([1, 1.5, 3, 3.25])
 
 
+@pytest.mark.slow
 def test_lstm_equals_pytorch_on_packed_sequences():
     torch = pytest.importorskip("torch")
     layer = jc.Bidirectional(jc.LSTMCell(2, 3))

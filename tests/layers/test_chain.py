@@ -25,6 +25,7 @@ def test_equal_layers_draw_different_params():
     assert not np.array_equal(params["layer_0"]["weight"], params["layer_2"]["weight"])
 
 
+@pytest.mark.slow
 def test_a_chain_of_recurrences_equals_the_recurrence_of_a_chain():
     cells = Leaky(2, 3), jc.GRUCell(3, 2)
     deep, stacked = jc.Chain(*map(jc.Recurrence, cells)), jc.Recurrence(jc.Chain(*cells))

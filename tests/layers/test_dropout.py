@@ -33,6 +33,7 @@ def test_the_extreme_rates(rate):
     assert jax.jit(jax.value_and_grad(f))(2.0) == (2 - 2 * rate, 1 - rate)
 
 
+@pytest.mark.slow
 def test_each_sample_step_direction_and_layer_has_its_own_mask():
     layer = jc.Bidirectional(jc.Chain(jc.Dropout(0.5), jc.Dropout(0.5)))
     run, xs = jax.jit(layer), np.ones((3, 4, 64), np.float32)
@@ -43,6 +44,7 @@ def test_each_sample_step_direction_and_layer_has_its_own_mask():
     assert (run({}, None, xs, key=jax.random.key(1))[0] != ys).any()
 
 
+@pytest.mark.slow
 def test_shards_stay_where_they_are_and_have_their_own_masks():
     def drop(x, key):
         return jc.Dropout(0.5)({}, None, x, key=key)[0]
@@ -66,6 +68,7 @@ def test_bad_rates(rate, error):
         jc.Dropout(rate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dims", [(1,), [-2], (0, -2), (-1,)], ids=str)
 def test_the_mask_is_the_same_along_broadcast_dims_and_no_other_axis(dims):
     x = np.ones((8, 9, 10), np.float32)
@@ -74,6 +77,7 @@ def test_the_mask_is_the_same_along_broadcast_dims_and_no_other_axis(dims):
     assert {axis for axis in range(3) if not np.ptp(y, axis).any()} == {dim % 3 for dim in dims}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dims", [(0,), (1,)], ids=str)
 def test_a_broadcast_mask_is_the_same_on_a_mesh(dims):
     layer, x = jc.Dropout(0.5, broadcast_dims=dims), np.ones((4, 3, 8), np.float32)

@@ -36,6 +36,7 @@ def test_orthogonal_bfloat16_params_stay_bfloat16():
     assert {leaf.dtype.name for leaf in jax.tree.leaves(results)} == {"bfloat16"}
 
 
+@pytest.mark.slow
 def test_results_are_sharded_like_the_input():
     def run(xs, context):
         return MODEL(random_params(MODEL), None, xs, **context)

@@ -25,6 +25,7 @@ class Holder(jc.Cell):
         return CHAIN(params, state, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", [CHAIN, Holder()], ids=["a chain", "a cell that holds one"])
 def test_the_h_of_the_last_cell_flows(cell):
     ode_rnn = jc.ODERNNCell(cell, jnp.ones_like, method=jc.Tsit5(), fixed_steps=1)

@@ -147,6 +147,7 @@ def test_it_is_a_cell():
     check_cell(jc.MixedPrecision(jc.GRUCell(2, 3)))
 
 
+@pytest.mark.slow
 def test_it_is_a_value_with_the_layers_params():
     mixed = jc.MixedPrecision(CELL, "float16")
     assert repr(mixed) == "MixedPrecision(RNNCell(6, 8), float16)"

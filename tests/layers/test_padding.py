@@ -13,6 +13,7 @@ LENGTHS = np.array([3, 1, 0])
 KEEP = np.arange(3) < LENGTHS[:, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layers", "context", "keep", "fills"),
     [

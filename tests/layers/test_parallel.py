@@ -62,6 +62,7 @@ def total(tree):
     return sum((jnp.abs(leaf + 2) ** 2).sum() for leaf in jax.tree.leaves(tree))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell", "reverse"),
     [
@@ -85,6 +86,7 @@ def test_values_and_derivatives_with_masks_and_resets(cell, reverse):
     close(got, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell",
     [
@@ -106,6 +108,7 @@ def test_other_kinds_of_cell(cell):
     close(*both_ways(cell, compute, return_sequence=False))
 
 
+@pytest.mark.slow
 def test_second_derivatives_in_the_first_state():
     def compute(layer, params):
         return jax.hessian(lambda h: total(layer(params, h, XS[0, :2])))(jnp.full(2, 0.3))
@@ -113,6 +116,7 @@ def test_second_derivatives_in_the_first_state():
     close(*both_ways(jc.RNNCell(2, 2), compute, checkpoint=True))
 
 
+@pytest.mark.slow
 def test_a_reset_ends_a_nan(fallback):
     xs, resets = XS.copy(), np.tile(np.arange(8) == 4, (2, 1))
     xs[:, 1] = np.nan
@@ -128,6 +132,7 @@ def test_the_shortest_sequences(steps):
         close(*both_ways(cell, lambda layer, params: layer(params, None, XS[:, :steps])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [(), (3,)])
 def test_a_chaotic_rnn_falls_back_to_the_scan(batch, fallback):
     xs = 0.1 * np.random.default_rng(1).normal(size=(*batch, 400, 2)).astype(np.float32)
@@ -135,6 +140,7 @@ def test_a_chaotic_rnn_falls_back_to_the_scan(batch, fallback):
     close(*both_ways(CHAOTIC, lambda layer, params: layer(params, None, xs)))
 
 
+@pytest.mark.slow
 def test_derivatives_fall_back_too(monkeypatch, fallback):
     monkeypatch.setattr(
         "jaxcells.layers.parallel.newton.Iteration.converged", property(lambda i: i.change < 0)
@@ -153,6 +159,7 @@ def test_derivatives_fall_back_too(monkeypatch, fallback):
     close(*both_ways(jc.RNNCell(2, 5), compute))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [4, pytest.param(17, marks=pytest.mark.slow)])
 def test_a_huge_unit_hides_no_error_of_the_others(size):
     xs = np.random.default_rng(1).normal(size=(200, 1)).astype(np.float32)
@@ -170,6 +177,7 @@ class Leaky(jc.RNNCell):
         return h, h
 
 
+@pytest.mark.slow
 def test_a_huge_start_hides_no_later_error_of_the_same_unit():
     xs = np.random.default_rng(1).normal(size=(200, 1)).astype(np.float32)
     close(*both_ways(Leaky(1, 1), lambda layer, params: layer(params, np.float32([1e7]), xs)))
@@ -232,6 +240,7 @@ class InTF32(jc.RNNCell):
         return super().step(params, state, x)
 
 
+@pytest.mark.slow
 def test_derivatives_converge_where_products_are_rounded_by_default():
     xs = np.random.default_rng(1).normal(size=(200, 2)).astype(np.float32)
 
@@ -245,6 +254,7 @@ def test_derivatives_converge_where_products_are_rounded_by_default():
     require_close(got, expected, 2.0**-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell", "most"), [(jc.GRUCell(2, 8), 12), (jc.LSTMCell(2, 32), 50)], ids=repr
 )
@@ -256,6 +266,7 @@ def test_a_fresh_cell_converges_in_a_few_iterations(cell, most):
     assert_allclose(result.value[:, : cell.hidden_size], ys, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_the_width():
     def temporaries(size):
         layer = jc.Recurrence(jc.GRUCell(2, size), parallel=True)

@@ -12,6 +12,7 @@ RNG = np.random.default_rng(0)
 XS, MASK, RESETS = RNG.normal(size=(2, 5, 2)), RNG.random((2, 5)) < 0.8, RNG.random((2, 5)) < 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell", [jc.LSTMCell(2, 3, proj_size=2, train_state=True), jc.GRUCell(2, 3)], ids=repr
 )

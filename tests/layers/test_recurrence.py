@@ -56,6 +56,7 @@ def test_an_empty_sequence_returns_the_starting_state():
     assert_close(result, (np.zeros((3, 0, 3)), START))
 
 
+@pytest.mark.slow
 def test_nan_padding_reaches_no_gradient():
     @jax.jit
     def gradients(fill):
@@ -101,6 +102,7 @@ def test_whole_epoch_seconds(convert, epoch):
     assert_close(result, loop(gaps(times, epoch)))
 
 
+@pytest.mark.slow
 def test_time_major_and_unbatched_layouts():
     ys, state = loop(gaps(TIMES, 0), LENGTHS)
     rnn = jc.Recurrence(CELL, time_major=True, checkpoint=True)

@@ -49,6 +49,7 @@ def test_derivatives_go_through_the_feedback():
     assert_close((slope, curvature), ((high - low) / 2e-4, (high - 2 * middle + low) / 1e-8), 1e-4)
 
 
+@pytest.mark.slow
 def test_sampled_tokens_are_fed_back_with_a_key_for_each_sample_and_step():
     params, x, memory = random_params(Agent()), observations(3), normal(3, 2, 4)
 
@@ -98,6 +99,7 @@ def test_a_wrong_rollout_is_refused(changes, error, message):
         jc.rollout(CELL, PARAMS, None, normal(2, 3), **{"steps": 2} | changes)
 
 
+@pytest.mark.slow
 def test_reset_state_is_what_resets_does():
     cell = jc.Chain(lambda x: x[..., :2], jc.LSTMCell(2, 3, train_state=True), jc.LRUCell(3, 2))
     params, xs, where = random_params(cell), normal(3, 4, 5), np.array([True, False, True])

@@ -216,6 +216,7 @@ def test_a_chain_goes_layer_by_layer_each_with_its_key():
     require_close(*both_ways(cell, compute, xs, reverse=True), 1e-4)
 
 
+@pytest.mark.slow
 def test_mixed_precision_narrows_the_same_products():
     chain, xs = jc.Chain(jc.Dense(2, 2), DELTA), normal(9, 2)
     got, expected = both_ways(jc.MixedPrecision(chain), lambda layer, p: layer(p, None, xs))
@@ -257,6 +258,7 @@ def test_newton_is_left_with_what_has_no_form_of_its_own(cell, iterated, monkeyp
     assert seen == iterated
 
 
+@pytest.mark.slow
 @both_cells
 def test_memory_is_linear_in_the_length(cell):
     def temporaries(steps):

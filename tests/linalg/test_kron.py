@@ -67,6 +67,7 @@ def check_in_order(mode, names):
             np.testing.assert_array_equal(y, dense([view(stored), b], x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["transposed adjoint", "adjoint transposed"])
 @pytest.mark.parametrize("mode", ["eager", "jit"])
 def test_either_order_of_calls(mode, order):

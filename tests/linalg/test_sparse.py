@@ -71,15 +71,18 @@ def check(dense, limit=False):
     assert_allclose(both_ways(matrix, b, matrix if limit else None), expected, 1e-9, 1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GRAPHS)
 def test_solves_and_transposed_solves(name):
     check(filled(GRAPHS[name]))
 
 
+@pytest.mark.slow
 def test_equations_in_another_order_than_their_unknowns():
     check(np.random.default_rng(1).permutation(filled(chain(200))), limit=True)
 
 
+@pytest.mark.slow
 def test_a_diagonal_that_is_in_the_pattern_but_zero():
     """Every part of odd length is singular, so no pivoting within a front would do."""
     dense = np.eye(200, k=1) - np.eye(200, k=-1)
@@ -105,12 +108,14 @@ def test_storage_grows_like_the_size(graph):
     assert large < 12 * small
 
 
+@pytest.mark.slow
 def test_factors_past_the_limit_are_refused():
     cube = sp.kronsum(sp.kronsum(chain(45), chain(45)), chain(45))
     with pytest.raises(ValueError, match="91125 states would hold.*expected at most"):
         plan_for(SparseMatrix.of(cube).pattern)
 
 
+@pytest.mark.slow
 def test_arithmetic():
     a, b = (sp.random(30, 30, 0.1, random_state=seed).toarray() for seed in (0, 1))
     left, right, x = SparseMatrix.of(a), SparseMatrix.of(b), np.arange(30.0)

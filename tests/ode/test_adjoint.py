@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 ADJOINT = jc.InterpolatingAdjoint()
 
 
+@pytest.mark.slow
 def test_agrees_with_the_default_gradient_on_a_stiff_lstm():
     cell = jc.LSTMCell(1, 3)
     params, state = jc.setup(jax.random.key(0), cell, dtype=jnp.float64)
@@ -34,6 +35,7 @@ def test_agrees_with_the_default_gradient_on_a_stiff_lstm():
     assert_allclose(got, expected, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_batch_with_stops_backward_time_and_a_failure():
     def loss(k, starts):
         def one(y0):
@@ -61,6 +63,7 @@ def end(y0=1.0, **options):
     return jc.solve(lambda t, y, _: -y, y0, [0, 1], **{"adjoint": ADJOINT} | options).ys[-1]
 
 
+@pytest.mark.slow
 def test_refusals():
     with pytest.raises(ValueError, match="adjoint and fixed_steps"):
         end(fixed_steps=3)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 STIFF = [jc.Rosenbrock23(), jc.Rodas4(), jc.Rodas5P()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [jax.jacfwd, jax.grad], ids=["forward", "reverse"])
 @pytest.mark.parametrize(
     ("function", "power", "method"),
@@ -31,6 +32,7 @@ def test_derivatives_from_a_point_of_infinite_slope(function, power, method, tra
     assert_allclose(transform(end)(1.0), power / (power + 1), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_derivative_that_is_infinite_is_not_finite():
     def end(a):
         return jc.solve(lambda t, y, a: jnp.sqrt(a) - y, 0.0, [0, 1], a).ys[-1]
@@ -44,12 +46,14 @@ def tank(t, y, k):
     return jnp.stack([-outflow, 1e6 * (outflow - y[1]), y[1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", STIFF, ids=repr)
 def test_a_tank_runs_dry(method):
     sol = jc.solve(tank, jnp.array([1.0, 0, 0]), [0, 1, 3], 1.0, method=method, rtol=1e-5)
     assert_allclose(sol.ys, [[1, 0, 0], [0.25, 0.5, 0.75], [0, 0, 1]], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [jax.jacfwd, jax.jacrev], ids=["forward", "reverse"])
 def test_derivatives_of_a_tank_that_runs_dry(transform):
     def drained(k):
@@ -89,6 +93,7 @@ def test_a_jacobian_that_would_freeze_the_state_is_named(f, jac):
         jc.solve(f, 0.0, [0, 1], jac=jac)
 
 
+@pytest.mark.slow
 def test_a_true_jacobian_raises_no_alarm():
     def robertson(t, y, _):
         a, b, c = 0.04 * y[0], 3e7 * y[1] ** 2, 1e4 * y[1] * y[2]
@@ -112,6 +117,7 @@ def through_custom_vjp(k, method=jc.Tsit5(), **options):  # noqa: B008
     return jc.solve(lambda t, y, k: -k * tanh(y), 1.0, [0, 1], k, method=method, **options).ys[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -140,6 +146,7 @@ def test_forward_mode_through_a_custom_vjp_names_the_way_out(function):
         function(1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copies", [1, 15], ids=["inverted", "factored"])
 @pytest.mark.parametrize("order", [1, -1], ids=["predators first", "prey first"])
 def test_an_extinct_species_stays_so(order, copies):

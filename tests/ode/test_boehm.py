@@ -40,11 +40,13 @@ def by_scipy(logs):
     return boehm.log_likelihood(ys, p[6:])
 
 
+@pytest.mark.slow
 def test_the_published_log_likelihood(x64):
     assert boehm.MEASURED.size == 48
     assert_allclose(WITH_GRADIENT(OPTIMUM)[0], boehm.LOG_LIKELIHOOD, rtol=0, atol=5e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logs", [OPTIMUM, AWAY], ids=["at the optimum", "away from it"])
 def test_the_gradient_matches_central_differences(x64, logs):
     def central(step):

@@ -41,6 +41,7 @@ def test_a_custom_derivative_is_compiled_once(function):
     assert run() == run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scaled", [scaled_slope, scaled_cotangent])
 @pytest.mark.parametrize("kind", [float, np.array], ids=["literal", "array"])
 def test_functions_that_differ_only_in_their_derivative_are_told_apart(scaled, kind):
@@ -64,6 +65,7 @@ def test_a_gradient_keeps_no_tape_for_steps_that_it_does_not_take():
     assert kept(10**7) < 1.01 * kept(integrate.FIRST_TAPE)
 
 
+@pytest.mark.slow
 def test_a_solve_that_outgrows_the_first_tape(monkeypatch):
     monkeypatch.setattr(integrate, "FIRST_TAPE", 20)
 
@@ -112,6 +114,7 @@ def test_no_step_touches_every_save_or_stop(transform):
     assert loops and touching <= {"dynamic_update_slice", "stop_gradient", "while", "scan", "jit"}
 
 
+@pytest.mark.slow
 def test_export_with_a_symbolic_batch():
     (batch,) = jax.export.symbolic_shape("batch")
     function = jax.jit(jax.vmap(jax.value_and_grad(decayed)))
@@ -120,6 +123,7 @@ def test_export_with_a_symbolic_batch():
     assert_allclose(exported.call(rates), [np.exp(-rates), -np.exp(-rates)], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_debug_nans_without_jit():
     def end(y0):
         return jc.solve(lambda t, y, _: -y, y0, [0, 0.5, 1]).ys[-1]

@@ -27,6 +27,7 @@ def test_values_within_the_span_and_nan_outside(end, options):
     assert np.isnan(sol.evaluate([-0.01 * end, 1.01 * end, np.nan, np.inf])["z"]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [jax.grad, jax.hessian])
 def test_derivatives_in_the_parameter_and_the_time(transform):
     got = jax.jit(transform(lambda p: rotating(p[0], method=jc.Tsit5()).evaluate(p[1])["z"].real))
@@ -34,12 +35,14 @@ def test_derivatives_in_the_parameter_and_the_time(transform):
         assert_allclose(got(point), transform(lambda p: jnp.cos(p[0] * p[1]))(point), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_batched_solution():
     rates, ts = np.array([1.0, 2, np.nan]), np.array([0.5, 2])
     sol = jax.jit(jax.vmap(rotating))(rates)
     assert_allclose(sol.evaluate(ts)["z"], np.exp(1j * np.outer(rates, ts)), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_with_jumps_and_a_terminal_event():
     events = [
         jc.Jumps([0.0, 1], lambda t, y, _, i: y + 1),
@@ -50,6 +53,7 @@ def test_with_jumps_and_a_terminal_event():
     assert_allclose(sol.ys, [1, 3, np.nan])
 
 
+@pytest.mark.slow
 def test_an_algebraic_variable_is_within_the_tolerance():
     f = lambda t, y, _: jnp.stack([-0.01 * y[0], y[1] - jnp.sin(3 * t)])  # noqa: E731
     sol = jc.solve(f, np.array([1.0, 0]), [0, 10], mass_matrix=np.diag([1.0, 0]), dense=True)
@@ -57,12 +61,14 @@ def test_an_algebraic_variable_is_within_the_tolerance():
     assert_allclose(sol.evaluate(ts)[:, 1], np.sin(3 * ts), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_large_times_keep_their_digits_in_float32():
     with jax.enable_x64(False):
         sol = jc.solve(lambda t, y, _: -y, 1.0, 1.7e9 + np.array([5.0, 7]), dense=True)
         assert_allclose(sol.evaluate(1.7e9 + 6), np.exp(-1), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_without_it():
     plain = jc.solve(lambda t, y, _: -y, 1.0, [0, 1])
     assert isinstance(plain, jc.Solution) and len(plain) == 4

@@ -35,6 +35,7 @@ def van_der_pol_slopes(ts, eps=1e-6):
     return (solved(2 + 2e-5) - solved(2 - 2e-5)) / 4e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [jax.jacfwd, jax.jacrev], ids=["forward", "reverse"])
 @pytest.mark.parametrize("count", [2, 21], ids=["one save", "inner saves"])
 def test_across_the_jumps_of_a_relaxation_oscillator(transform, count):
@@ -50,6 +51,7 @@ def test_across_the_jumps_of_a_relaxation_oscillator(transform, count):
     assert_allclose(slopes(2.0, 1e-8, 1e-8), van_der_pol_slopes(ts), rtol=2e-5)
 
 
+@pytest.mark.slow
 def test_saves_inside_a_jump_do_not_spoil_later_ones():
     ts = np.concatenate([[0], np.linspace(0.807, 0.8072, 2001), [2]])
 
@@ -61,6 +63,7 @@ def test_saves_inside_a_jump_do_not_spoil_later_ones():
     assert_allclose(slopes[-1], 1.33921, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_derivatives_that_are_zero_stay_exactly_so_without_a_fast_jump():
     def ends(rates):
         return jc.solve(lambda t, y, k: -k * y, jnp.ones(2), [0, 1, 5], rates).ys
@@ -75,6 +78,7 @@ def forced(amplitude, **options):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [jc.Rodas5P(), jc.Tsit5()], ids=repr)
 def test_a_second_derivative_at_rest(method):
     curvature = jax.jit(jax.hessian(lambda a, rtol: forced(a**2, rtol=rtol, method=method)))
@@ -82,6 +86,7 @@ def test_a_second_derivative_at_rest(method):
         assert_allclose(curvature(0.0, rtol), 2 * RESPONSE, atol=2 * rtol)
 
 
+@pytest.mark.slow
 def test_a_second_derivative_that_only_f_makes():
     def end(p):
         f = lambda t, y, p: p[0] * p[1] * jnp.cos(5 * t) - y  # noqa: E731
@@ -90,6 +95,7 @@ def test_a_second_derivative_that_only_f_makes():
     assert_allclose(jax.hessian(end)(jnp.zeros(2)), RESPONSE * (1 - np.eye(2)), atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_third_derivative_at_rest():
     def end(a):
         f = lambda t, y, a: a**3 * jnp.cos(5 * t) - y  # noqa: E731
@@ -98,6 +104,7 @@ def test_a_third_derivative_at_rest():
     assert_allclose(jax.jacfwd(jax.jacfwd(jax.jacfwd(end)))(0.0), 6 * RESPONSE, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_derivative_in_time_beyond_the_dense_output_is_refused():
     def end(t):
         return jc.solve(lambda t, y, _: -y, 1.0, jnp.stack([0, t]), method=jc.Rosenbrock23()).ys[-1]
@@ -106,6 +113,7 @@ def test_a_derivative_in_time_beyond_the_dense_output_is_refused():
         jax.eval_shape(jax.jacfwd(jax.jacfwd(jax.jacfwd(end))), 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("others", [1, 20], ids=["own probes", "a shared probe"])
 def test_a_large_input_does_not_hide_a_small_one(others, dtype):
@@ -127,6 +135,7 @@ def test_a_large_derivative_does_not_hide_a_small_one_of_the_same_state():
     assert_allclose(jax.grad(end)(jnp.array([1.0, 0]))[1], RESPONSE, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wave", [np.sin, np.cos])
 def test_derivatives_between_steps(wave):
     ts = np.linspace(0, 10, 41)
@@ -141,6 +150,7 @@ def test_derivatives_between_steps(wave):
     assert_allclose(jax.jacfwd(algebraic)(0.0), wave(7 * ts), atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [jc.Rodas5P(), jc.Tsit5()], ids=repr)
 def test_the_adjoint_sees_what_the_solve_saw(method):
     def end(a):
@@ -151,6 +161,7 @@ def test_the_adjoint_sees_what_the_solve_saw(method):
     assert_allclose([jax.grad(end)(a) for a in (1.0, 0.0)], exact, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_adjoint_across_the_jumps_of_a_relaxation_oscillator():
     def end(start, rtol):
         y0 = jnp.stack([start, 0])

@@ -41,12 +41,14 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_derivatives_with_respect_to_everything(transform):
     got, expected = (jax.jit(transform(function))(POINT) for function in (solved, exact))
     assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"method": jc.Tsit5(), "rtol": 1e-8, "atol": 1e-10}, {"fixed_steps": 24}],
@@ -67,6 +69,7 @@ def test_a_rejected_step_that_is_nan_leaves_no_trace():
     assert_allclose(slope, -10 / 216, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_derivatives_from_a_state_at_rest():
     def end(y0, push):
         def f(t, y, _):
@@ -78,6 +81,7 @@ def test_derivatives_from_a_state_at_rest():
     assert_allclose(jax.jacfwd(end, 1)(jnp.zeros(2), 0.0), 1 - np.cos(20), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 def test_the_derivative_in_time_of_an_empty_span_is_the_slope(count):
     def end(t):
@@ -86,6 +90,7 @@ def test_the_derivative_in_time_of_an_empty_span_is_the_slope(count):
     assert_allclose(jax.jit(jax.grad(end))(0.0), -6, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_work_follows_the_steps_taken():
     """Count the calls of f, which is steadier than timing them."""
     calls = []

@@ -38,6 +38,7 @@ def exact_ball(p, ts=TS, bounces=4):
     return speeds[passed] * left - g * left**2 / 2, times[:bounces]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS, ids=repr)
 def test_a_bouncing_ball(method):
     sol = ball(POINT, method=method, max_events=6)
@@ -50,6 +51,7 @@ def test_a_bouncing_ball(method):
     assert_array_equal(sol.y_end, sol.ys[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "method"),
     [(jax.jacfwd, jc.Rodas5P()), (jax.jacrev, jc.Rodas4()), (jax.hessian, jc.Tsit5())],
@@ -64,6 +66,7 @@ def test_derivatives_of_a_ball(transform, method):
     assert_allclose(jax.jit(transform(solved))(POINT), expected, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [jc.Rodas5P(), jc.Tsit5()], ids=repr)
 @pytest.mark.parametrize("direction", [-1, 0])
 def test_endless_bouncing_is_a_failure(method, direction):
@@ -79,12 +82,14 @@ def test_endless_bouncing_is_a_failure(method, direction):
             assert np.nanmin(sol.ys[:, 0]) > floor - 1e-9 and np.isnan(sol.ys[-1]).all()
 
 
+@pytest.mark.slow
 def test_max_events_is_the_most_that_may_fire():
     assert ball(POINT, max_events=4).ok
     with pytest.raises(jc.SolveError, match="MAX_EVENTS.*Raise max_events"):
         ball(POINT, max_events=3)
 
 
+@pytest.mark.slow
 def test_members_of_a_batch_fire_their_own_number_of_times():
     """Integrate and fire. The second neuron never does, and the last fails."""
 
@@ -109,6 +114,7 @@ def test_members_of_a_batch_fire_their_own_number_of_times():
     assert_allclose([value, slope], jax.value_and_grad(exact)(1.0, jnp.array([1.5, 3])), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", [12, -12])
 def test_against_scipys_events(end):
     def f(t, y, _=None):
@@ -128,6 +134,7 @@ def test_against_scipys_events(end):
         assert_allclose(record.ys[: len(ts)], ys, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_terminal_event():
     def landed(level):
         low = jc.Event(lambda t, y, _: y - level, terminal=True)
@@ -142,6 +149,7 @@ def test_a_terminal_event():
     )
 
 
+@pytest.mark.slow
 def test_an_event_fires_neither_at_the_start_nor_twice_in_a_place():
     events = [
         jc.Event(lambda t, y, _: y[0]),
@@ -165,6 +173,7 @@ def test_crossings_an_eighth_of_a_step_apart_are_found():
         assert_allclose(times(first), [first, first + 0.125, np.nan], rtol=1e-13)
 
 
+@pytest.mark.slow
 def test_events_at_one_time_all_fire_and_keep_their_own_derivatives():
     def ends(heights):
         floors = [
@@ -183,6 +192,7 @@ def test_events_at_one_time_all_fire_and_keep_their_own_derivatives():
     assert_allclose(jax.jacfwd(ends)(jnp.ones(2)), slope * np.eye(2), atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS[::2], ids=repr)
 def test_a_dae_is_consistent_again_after_an_effect(method):
     """u′ = −v and v = u². When v falls to the level, u is doubled."""
@@ -205,6 +215,7 @@ def test_a_dae_is_consistent_again_after_an_effect(method):
     assert_allclose(*(jax.jvp(f, (0.25,), (1.0,)) for f in (solved, exact)), rtol=2e-4)
 
 
+@pytest.mark.slow
 def test_events_with_fixed_steps_in_float32():
     with jax.enable_x64(False):
         sol = ball(jnp.float32(POINT), fixed_steps=2, direction=0)
@@ -234,6 +245,7 @@ def test_bad_events_are_named(events, error, message):
         jc.solve(lambda t, y, _: -y, jnp.ones(2), [0, 1], events=events(), method=jc.Tsit5())
 
 
+@pytest.mark.slow
 def test_who_refuses_events():
     with pytest.raises(ValueError, match="both adjoint and events"):
         ball(POINT, adjoint=jc.InterpolatingAdjoint())

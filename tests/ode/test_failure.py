@@ -13,6 +13,7 @@ def square(t, y, k):
     return k * y**2
 
 
+@pytest.mark.slow
 def test_a_blow_up_is_named():
     with pytest.raises(jc.SolveError, match=r"at t = (1\.00|0\.99|1,).*blows up"):
         jc.solve(square, 1.0, [0, 0.5, 2], 1.0)
@@ -67,6 +68,7 @@ def test_fixed_steps_that_overflow():
         jc.solve(square, 1.0, [0, 9], 1.0, method=jc.Tsit5(), fixed_steps=9)
 
 
+@pytest.mark.slow
 def test_a_failed_member_leaves_the_others_alone():
     @jax.jit
     @jax.value_and_grad
@@ -88,6 +90,7 @@ def test_a_gradient_raises_too():
         jax.grad(lambda k: jc.solve(square, 1.0, [0, 2], k).ys[-1])(1.0)
 
 
+@pytest.mark.slow
 def test_a_tolerance_beyond_float32_warns_and_solves():
     def robertson(t, y, _):
         a, b, c = 0.04 * y[0], 3e7 * y[1] ** 2, 1e4 * y[1] * y[2]

@@ -28,6 +28,7 @@ def exact(k):
     return jnp.exp(k * np.outer(TS, rates)) @ (vectors * np.linalg.solve(vectors, Y0)[None]).T
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"jac": lambda t, y, k: k * BAND}, {"jac_sparsity": BAND != 0}],

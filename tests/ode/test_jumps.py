@@ -34,6 +34,7 @@ def exact(rates, times, amounts, ts=TS):
     return jnp.stack([gut, rates[0] / (rates[0] - rates[1]) * (cleared - gut)], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"method": jc.Tsit5(), "rtol": 1e-8, "atol": 1e-10}, {"fixed_steps": 20}],
@@ -48,6 +49,7 @@ def test_values_records_and_gradient(options):
     assert_allclose(got, both(exact), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_save_at_a_jump_sees_the_state_after_it():
     times, amounts = np.array([4, 1, 0, 0, 1.0]), np.arange(1.0, 6)
     sol = dosed(RATES, times, amounts)
@@ -57,6 +59,7 @@ def test_a_save_at_a_jump_sees_the_state_after_it():
     assert_allclose(sol.events[0].ys[:2], [[0, 0], [3, 0]])
 
 
+@pytest.mark.slow
 def test_second_derivatives():
     def total(function):
         return jax.jit(jax.hessian(lambda p: function(p[:2], p[2:], AMOUNTS[2:4])[-2:, 1].sum()))
@@ -67,6 +70,7 @@ def test_second_derivatives():
     assert_allclose(got, total(exact)(point), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_batch_with_ragged_doses():
     rng = np.random.default_rng(0)
     times = np.where(np.arange(6) < np.arange(7)[:, None], rng.uniform(0, 4, (7, 6)), np.inf)
@@ -91,6 +95,7 @@ def test_equal_times_apply_in_order(ts):
     assert [record.count for record in sol.events] == [3, 0, 1]
 
 
+@pytest.mark.slow
 def test_jumps_do_not_count_against_max_steps():
     times = np.linspace(0, 1, 5000)
     sol = jc.solve(

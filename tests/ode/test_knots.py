@@ -40,6 +40,7 @@ def stops_of(monkeypatch):
     return stops_of
 
 
+@pytest.mark.slow
 def test_the_ways_to_reach_a_path(stops_of):
     path = jc.Path(np.append(TIMES, np.nan), np.append(PULSE, 0))
     inner = jax.jit(lambda t, y: path(t) - y)
@@ -64,6 +65,7 @@ def test_the_ways_to_reach_a_path(stops_of):
         assert_allclose(stops_of(driven), TIMES)
 
 
+@pytest.mark.slow
 def test_many_paths_or_times_at_once(stops_of):
     paths = jax.vmap(jc.Path)(np.array([[0, 1.0], [0.5, np.inf]]), np.ones((2, 2)))
     assert_allclose(stops_of(lambda t, y, _: jax.vmap(lambda p: p(t))(paths).sum()), [0, 0.5, 1])
@@ -98,6 +100,7 @@ def test_knots_that_cannot_be_found(f, stops_of):
     assert_allclose(stops_of(f, stops=[1.0]), [1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, TSIT5 | {"fixed_steps": 1}], ids=["Rodas5P", "fixed"])
 def test_a_short_pulse_is_seen_in_both_directions(options):
     path = jc.Path(np.append(TIMES, np.nan), np.append(PULSE, 7), kind="hold")
@@ -105,6 +108,7 @@ def test_a_short_pulse_is_seen_in_both_directions(options):
         assert_allclose(jc.solve(driven, 0.0, ts, path, **options).ys, expected, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_derivatives_in_ragged_times_values_and_a_delay():
     times = np.array([[0.1, 0.7, 0.701], [0.2, 1.5, np.nan], [0.2, 0.1, 0.3]]) - 1000
     values = np.array([[1, 1000, 2], [3, 1, np.nan], [1, 1, 1]])
@@ -128,6 +132,7 @@ def test_derivatives_in_ragged_times_values_and_a_delay():
     assert np.isnan(got[0][2]) and not any(np.any(leaf[2]) for leaf in got[1])
 
 
+@pytest.mark.slow
 def test_the_continuous_adjoint_differentiates_values_and_refuses_times():
     def solved(times, values):
         options = TSIT5 | {"adjoint": jc.InterpolatingAdjoint()}
@@ -140,6 +145,7 @@ def test_the_continuous_adjoint_differentiates_values_and_refuses_times():
         jax.eval_shape(jax.grad(solved), TIMES, PULSE)
 
 
+@pytest.mark.slow
 def test_on_a_mesh():
     def solved(times, delay):
         path = jc.Path(times, np.ones(40))
@@ -155,6 +161,7 @@ def test_on_a_mesh():
             assert jax.eval_shape(function, times, delays).sharding.spec == P("b")
 
 
+@pytest.mark.slow
 def test_knots_do_not_count_against_max_steps():
     times, values = np.linspace(0, 1, 10_000), np.random.default_rng(0).normal(size=10_000)
     sol = jc.solve(driven, 0.0, [0, 1], jc.Path(times, values), **TSIT5)
@@ -162,6 +169,7 @@ def test_knots_do_not_count_against_max_steps():
     assert sol.stats.accepted < 10_010
 
 
+@pytest.mark.slow
 def test_knots_that_the_state_is_too_coarse_for():
     def solved(times):
         path = jc.Path(times, [0, 1], kind="hold")

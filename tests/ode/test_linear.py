@@ -20,6 +20,7 @@ def stiff_matrix(rng, size):
     return basis @ core @ np.linalg.inv(basis)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "method"),
     [

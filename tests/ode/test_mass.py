@@ -37,6 +37,7 @@ def solved(k=1.5, m=0.0, left=EYE, right=EYE, offset=0.0, ts=TS, **options):
     return sol._replace(ys=sol.ys @ right.T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS, ids=str)
 @pytest.mark.parametrize("m", [0.0, 0.7], ids=["singular", "regular"])
 @pytest.mark.parametrize(
@@ -49,6 +50,7 @@ def test_values(method, m, left, right):
     assert_allclose(sol.ys, exact(1.5), rtol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS, ids=str)
 def test_saves_between_steps_follow_an_algebraic_variable(method):
     """Nothing but the constraint moves fast here, and each step ends exactly on it."""
@@ -63,11 +65,13 @@ def test_saves_between_steps_follow_an_algebraic_variable(method):
     assert_allclose(sol.ys[:, 1], np.sin(3 * ts), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_gradient_through_a_dae():
     got = jax.jit(jax.grad(lambda k: (solved(k, 0.0, LEFT, RIGHT).ys ** 2).sum()))(1.5)
     assert_allclose(got, jax.grad(lambda k: (exact(k) ** 2).sum())(1.5), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_derivative_with_respect_to_the_mass():
     def end(m):
         return jc.solve(lambda t, y, _: -y, 1.0, [0, 1], mass_matrix=m, rtol=1e-7).ys[-1]
@@ -84,6 +88,7 @@ def test_an_inconsistent_start(method):
         solved(offset=0.01, method=method)
 
 
+@pytest.mark.slow
 def test_index_two_is_named():
     with pytest.raises(jc.SolveError, match="index is above 1"):
         jc.solve(

@@ -44,6 +44,7 @@ def test_order_of_convergence(method, order):
     assert slope(1 / counts, errors) == pytest.approx(order, abs=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "order"),
     [(jc.Rosenbrock23(), 2), (jc.Rodas4(), 3), (jc.Rodas5P(), 4), (jc.Tsit5(), 4)],

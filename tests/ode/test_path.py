@@ -33,6 +33,7 @@ def by_scipy(times, values, kind, t, order):
     return spline(held, order) * ((held == t) | (order == 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "size", "padding"),
     [("hold", 8, 0), ("hold", 64, 0), ("linear", 8, 0), ("cubic", 8, 0), ("cubic", 40, 2)],
@@ -54,6 +55,7 @@ def test_against_scipy(kind, size, padding, x64):
     assert_array_equal(path.times, np.append(times, [np.inf] * padding))
 
 
+@pytest.mark.slow
 def test_against_diffrax(x64):
     diffrax = pytest.importorskip("diffrax")
     times, values = samples(8)
@@ -67,6 +69,7 @@ def test_against_diffrax(x64):
             assert_allclose(ours(t)[:, :channels], jax.vmap(theirs)(t)[:, :channels], atol=1e-12)
 
 
+@pytest.mark.slow
 def test_derivatives_with_holes_and_padding(x64):
     times, values = samples(8)
     t = np.array([-1, *(times[1:] - 0.1), 99])
@@ -81,6 +84,7 @@ def test_derivatives_with_holes_and_padding(x64):
     assert_allclose(slope, jc.Path(times, values, kind="cubic").derivative(t), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_built_inside_or_outside_of_jit_and_vmap():
     times = jnp.array([[0, 1, 3], [0, 2, np.inf], [1, 0, 2], [0, np.nan, 1]])
     values, expected = jnp.tile(jnp.array([0.0, 2, 0]), (4, 1)), [1.5, 1.5, np.nan, np.nan]
@@ -91,6 +95,7 @@ def test_built_inside_or_outside_of_jit_and_vmap():
         paths(1.5)
 
 
+@pytest.mark.slow
 def test_a_repeated_time_is_a_jump():
     times, values, t = [0, 1, 1, 2], [0, 1, 5, 6], np.array([0.5, 1, 1.5, 2])
     assert_allclose(jc.Path(times, values, kind="hold")(t), [0, 5, 5, 6])
@@ -136,6 +141,7 @@ def test_errors(times, values, kind, error, message):
         jc.Path(times, values, kind=kind)
 
 
+@pytest.mark.slow
 def test_large_stamps():
     stamps = 1_700_000_000 + np.arange(3)
     assert np.isnan(jax.jit(lambda times: jc.Path(times, [0, 1, 2])(0.0))(stamps))

@@ -12,6 +12,7 @@ CASES = [(name, jc.Rodas5P()) for name in PUBLISHED]
 CASES += [(name, jc.Rodas4()) for name in ("ROBER", "HIRES", "CHEMAKZO")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "method"), CASES, ids=str)
 def test_six_digits(x64, name, method):
     problem = PUBLISHED[name]

@@ -43,6 +43,7 @@ def reads(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [oscillator, dae_with_a_stop, switch_and_end])
 def test_the_probes_and_the_replay_agree(function, reads, monkeypatch):
     read = quick_jit(jax.jacrev(function))(np.ones(2))
@@ -64,6 +65,7 @@ def test_which_way_is_taken(count, expected, reads):
     assert bool(reads) == expected
 
 
+@pytest.mark.slow
 def test_an_infinite_input_spoils_no_derivative():
     def end(p):
         return jc.solve(lambda t, y, _: p[0] * y * (1 - y / p[1]), 1.0, [0, 1], rtol=1e-7).ys[-1]

@@ -17,6 +17,7 @@ def oscillator(t, y, _):
     return jnp.stack([y[1], -y[0]])
 
 
+@pytest.mark.slow
 def test_a_pytree_state_keeps_its_structure():
     y0 = {"a": jnp.ones((2, 3)), "b": jc.LSTMState(jnp.float32(2), jnp.arange(2.0))}
     ts = np.linspace(0, 1, 5)
@@ -27,6 +28,7 @@ def test_a_pytree_state_keeps_its_structure():
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-4), sol.ys, expected)
 
 
+@pytest.mark.slow
 def test_saving_costs_no_steps(x64):
     y0, ts = jnp.array([0.0, 1.0]), np.linspace(0, 10, 1001)
     few, many = (jc.solve(oscillator, y0, t, rtol=1e-8, atol=1e-10) for t in (ts[::1000], ts))
@@ -60,6 +62,7 @@ def test_a_fresh_lambda_sees_its_own_closure():
         assert_allclose(sol.ys[-1], np.exp(-rate), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_members_of_a_batch_take_their_own_steps(x64):
     def run(rate):
         return jc.solve(decay, 1.0, [0, 1], rate)
@@ -103,6 +106,7 @@ def test_bad_arguments_are_named(change, error, message):
         jc.solve(**{"f": oscillator, "y0": jnp.ones(2), "ts": [0, 1]} | change)
 
 
+@pytest.mark.slow
 def test_nested_batches_of_larger_systems():
     """A single CPU takes these in turn."""
     y0, rates = np.linspace(1, 2, 24).reshape(2, 12), np.array([0.5, 2.0, np.nan])

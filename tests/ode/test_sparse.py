@@ -56,12 +56,14 @@ def solved(k, **options):
     return jc.solve(heat, U0, TS, k, **{"jac_sparsity": BAND, **TIGHT, **options})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [jc.Rosenbrock23(), jc.Rodas4(), jc.Rodas5P()], ids=repr)
 def test_every_stiff_method(method):
     ys = solved(50.0, method=method).ys
     assert_allclose(ys, [exact(50.0, t) for t in TS], atol=3e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "options"),
     [
@@ -78,12 +80,14 @@ def test_transforms(transform, options):
     assert_allclose(got, transform(lambda k: exact(k)[9] ** 2)(20.0), rtol=2e-5)
 
 
+@pytest.mark.slow
 def test_the_time_of_an_event_and_its_derivative():
     cooled = jc.Event(lambda t, u, k: u @ MODES[1] - MODES[1] @ MODES[1] / 2, terminal=True)
     got = jax.jit(lambda k: jax.jvp(lambda k: solved(k, events=cooled).t_end, (k,), (1.0,)))(50.0)
     assert_allclose(got, np.log(2) / RATES[1] * np.array([1 / 50, -1 / 50**2]), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_stacked_species_on_a_periodic_grid_against_scipy():
     def f(t, y, xp):
         u, v = y.reshape(2, 8, 8)
@@ -97,12 +101,14 @@ def test_stacked_species_on_a_periodic_grid_against_scipy():
     assert_allclose(got, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_finite_element_mass_matrix():
     mass = sp.eye(SIZE) + BAND / 6
     expected = scipy.linalg.expm(50 * np.linalg.solve(mass.toarray(), BAND.toarray())) @ U0
     assert_allclose(solved(50.0, mass_matrix=mass).ys[-1], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_derivative_in_a_diagonal_mass_matrix():
     def end(m):
         return solved(50.0, mass_matrix=m * jnp.ones(SIZE)).ys[-1]
@@ -112,6 +118,7 @@ def test_derivative_in_a_diagonal_mass_matrix():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["SciPy", "traced vector"])
 def test_a_dae_with_zeros_on_the_diagonal(form):
     """u′ = k w, where w = Δu is written with neighbouring equations swapped."""
@@ -138,6 +145,7 @@ def test_every_concrete_form_of_a_mass_matrix_stays_sparse(given):
     assert_allclose([part.dense() for part in mass], [np.diag([1, 0, 2]), np.diag([0, 1, 0])])
 
 
+@pytest.mark.slow
 def test_gradient_with_a_constraint_on_all_states():
     """u′ = kΔu − λ, where λ is the mean of u: a full row and a full column."""
 
@@ -151,6 +159,7 @@ def test_gradient_with_a_constraint_on_all_states():
     assert_allclose(got, (ends[1] - ends[0]) / 0.02, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_extinct_species_stays_extinct():
     def f(t, y, _):
         a, b = y
@@ -161,16 +170,19 @@ def test_an_extinct_species_stays_extinct():
     assert not sol.ys[0].any() and sol.ys[1][-1, SIZE // 2] > 0.99
 
 
+@pytest.mark.slow
 def test_steady_state():
     found = jc.steady_state(lambda t, u, k: heat(t, u, k) + MODES[0], U0, 50.0, jac_sparsity=BAND)
     assert_allclose(found.y, MODES[0] / (50 * RATES[0]), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_missed_entry_fails():
     with pytest.raises(jc.SolveError, match="NOT_FINITE.*jac_sparsity"):
         solved(50.0, jac_sparsity=BAND - sp.coo_array(([1], ([40], [41])), BAND.shape))
 
 
+@pytest.mark.slow
 def test_nothing_is_as_large_as_the_square_of_the_states():
     size = 20_000
 

@@ -26,6 +26,7 @@ def exact_kerr(z0, rate):
     return z0 * jnp.exp(rate * TS + 1j * phase)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"method": jc.Tsit5()}, {"adjoint": jc.InterpolatingAdjoint()}],
@@ -58,6 +59,7 @@ def test_a_complex_slope_needs_a_complex_state():
         jc.solve(lambda t, y, _: 1j * y, 1.0, TS)
 
 
+@pytest.mark.slow
 def test_atol_reaches_its_own_leaf():
     def error(large, small):
         sol = jc.solve(

@@ -113,6 +113,7 @@ def test_drift_and_a_slow_process_behind_a_fast_exchange(x64):
     assert_allclose(leaky.y, [3, 3], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_robertson(x64, dtype):
     k = np.array([0.04, 3e7, 1e4], dtype)
@@ -136,6 +137,7 @@ def bound_exactly(p):
     return half - jnp.sqrt(half**2 - p[0] * p[1])
 
 
+@pytest.mark.slow
 def test_first_and_second_derivatives_keep_the_conservation_laws(x64):
     # The last two start at rest, where only the derivatives have to settle.
     ps = jnp.array([[1, 2, 3, 0.5], [2, 1, 1e-8, 3e-8], [0, 2, 3, 0.5], [0, 1, 1e-8, 1e-8]])
@@ -151,6 +153,7 @@ def test_first_and_second_derivatives_keep_the_conservation_laws(x64):
     assert_allclose(found, derivatives(bound_exactly), rtol=0, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_derivative_in_float32():
     p = jnp.array([1, 2, 3, 0.5])
     found = jax.jvp(bound, (p,), (p**2,))
@@ -159,6 +162,7 @@ def test_a_derivative_in_float32():
         assert_allclose(mine, exact, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_in_a_batch_with_failures(x64):
     def position(force, y0, damping, cube):
         def f(t, y, _):
@@ -182,6 +186,7 @@ def test_gradients_in_a_batch_with_failures(x64):
     assert_array_equal(by_start[2:], 0)
 
 
+@pytest.mark.slow
 def test_the_derivative_follows_a_seed_below_the_tolerance(x64):
     def capacity(k):
         return jc.steady_state(lambda t, y, k: y * (1 - y / k), 1e-15, k).y
@@ -189,6 +194,7 @@ def test_the_derivative_follows_a_seed_below_the_tolerance(x64):
     assert_allclose(jax.jvp(capacity, (3.0,), (1.0,)), (3, 1), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_epidemic_against_scipy(x64):
     """Its invariant is not linear, so the end depends on the whole path."""
 
@@ -207,6 +213,7 @@ def test_an_epidemic_against_scipy(x64):
     assert_allclose(jax.jvp(spared, (2.0,), (1.0,)), (by_scipy(2), slope), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_dae(x64):
     def f(t, y, k):
         flux = k * y[2] - y[1]
@@ -225,6 +232,7 @@ def test_a_dae(x64):
         jax.jvp(functools.partial(free, offset=1.0), (p,), (p,))
 
 
+@pytest.mark.slow
 def test_inputs_that_depend_on_time(x64):
     def f(t, y, c):
         pulse = jnp.where((t > 1000) & (t < 1001), c[0], 0)
@@ -234,6 +242,7 @@ def test_inputs_that_depend_on_time(x64):
     assert_allclose([run(c).y for c in jnp.eye(4)], [2, 2, np.nan, 2], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "option",
     [{"jac": lambda t, y, _: -jnp.eye(2)}, {"jac_sparsity": np.eye(2, dtype=bool)}],

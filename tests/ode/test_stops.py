@@ -39,6 +39,7 @@ def test_values(options, ts):
     assert_allclose(sol.ys, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "options"),
     [(jax.jacrev, TIGHT), (jax.jacfwd, {"fixed_steps": 10})],
@@ -56,6 +57,7 @@ def test_derivative_with_respect_to_a_stop(transform, options):
     assert_allclose(derivative(EDGES, 1.0, back), expected, rtol=1e-5, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_an_algebraic_variable_jumps_at_a_stop():
     ts = np.array([0, 0.5, 1.001, 1.1, 2])
     sol = jc.solve(
@@ -74,6 +76,7 @@ def test_a_stop_that_is_not_finite():
         jc.solve(pulse, 1.0, TS, EDGES, stops=[np.nan])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [jc.Rosenbrock23(), jc.Rodas4(), jc.Rodas5P()], ids=repr)
 def test_every_method_restarts_a_dae_at_a_stop(method):
     def solved(level):

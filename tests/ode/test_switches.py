@@ -36,11 +36,13 @@ LEVELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("f", LEVELS.values(), ids=LEVELS)
 def test_a_jump_at_a_state(f):
     assert_allclose(jax.grad(end, 1)(f, 2.0), 0.25, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "options"),
     [
@@ -57,6 +59,7 @@ def test_with_every_option(transform, options):
     assert_allclose(transform(lambda k: end(LEVELS["where"], k, **options))(2.0), 0.25, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_backwards_and_with_fixed_steps():
     back = jax.grad(lambda y: end(LEVELS["where"], 2.0, y, (2, 0)))(2.5)
     assert_allclose(back, 2, rtol=1e-4)
@@ -65,6 +68,7 @@ def test_backwards_and_with_fixed_steps():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stops", [lambda k: None, lambda k: [0.7], lambda k: k[None]], ids=["none", "held", "moving"]
 )
@@ -73,6 +77,7 @@ def test_a_jump_at_a_time(stops):
     assert_allclose(jax.grad(lambda k: end(f, k, stops=stops(k)))(0.7), np.exp(-1.3), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [[1.0, 1, 1], [0.5, 1.5, 9]], ids=["together", "apart"])
 def test_a_vector_comparison_in_a_batch(levels):
     def ends(level):
@@ -83,6 +88,7 @@ def test_a_vector_comparison_in_a_batch(levels):
     assert_allclose(jax.vmap(jax.jacrev(ends))(batch), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_oscillator_with_a_relay():
     def solved(k):
         t, y, side = 0, [1.0, 0], 1
@@ -100,6 +106,7 @@ def test_an_oscillator_with_a_relay():
     assert_allclose(got, (solved(2 + 1e-5) - solved(2 - 1e-5)) / 2e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [jc.Rosenbrock23(), jc.Rodas5P(), jc.Tsit5()], ids=repr)
 def test_sliding_along_a_switch_is_a_failure(method):
     def stuck(y0):
@@ -110,11 +117,13 @@ def test_sliding_along_a_switch_is_a_failure(method):
         jax.grad(stuck)(1.0)
 
 
+@pytest.mark.slow
 def test_sticking_to_a_switch_is_right():
     f = lambda t, y, k: jnp.where(y > 0, -k, 0)  # noqa: E731
     assert_allclose(jax.grad(end, (1, 2))(f, 2.0, 1.0), 0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("activation", "searched"),
     [
@@ -138,6 +147,7 @@ def test_a_kink_adds_nothing(activation, searched, monkeypatch):
     assert_allclose(slope, (solved(-0.5 + 1e-6) - solved(-0.5 - 1e-6)) / 2e-6, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_surrogate_gradients_stay():
     spike = jax.custom_jvp(lambda x: (x > 0).astype(float))
     spike.defjvps(lambda dx, _, x: 0.25 * dx)
@@ -156,12 +166,14 @@ def test_a_switch_that_cannot_be_followed_warns():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kink", [jax.nn.relu, jnp.abs, jax.nn.leaky_relu, jnp.sign])
 def test_a_second_derivative_across_a_kink_warns(kink):
     with pytest.warns(UserWarning, match="second and higher derivatives leave out"):
         jax.eval_shape(jax.hessian(lambda y0: end(lambda t, y, _: 2 + kink(y), None, y0)), -0.5)
 
 
+@pytest.mark.slow
 def test_a_smooth_function_does_not():
     def f(t, y, k):
         return jax.nn.softplus(y) * jax.nn.softmax(y) * jnp.abs(k) * jnp.where(t < 1, 1, 2)
@@ -169,6 +181,7 @@ def test_a_smooth_function_does_not():
     assert jax.eval_shape(jax.hessian(lambda k: end(f, k, jnp.ones(2))), 0.5).shape == (2,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rtol", [1e-3, 1e-5])
 def test_an_explicit_step_across_a_jump_is_short(rtol):
     """y reaches 1 at t = 1 / 2k, and then grows as eᵗ."""

@@ -65,6 +65,7 @@ class Restricted(Plain):
         return jnp.log(total) + peak, Tally(total, peak, state.count + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", [Spiral(), Restricted()], ids=repr)
 def test_right_cells_pass_and_settings_stay(cell):
     before = dict(jax.config.values)
@@ -219,6 +220,7 @@ def test_bad_arguments():
         check_cell(Plain(), tolerance=0)
 
 
+@pytest.mark.slow
 def test_imported_on_request_and_needs_one_device_and_no_pytest():
     script = """
 import sys, jax, jaxcells as jc

@@ -43,16 +43,19 @@ def time_named(message):
     return float(re.search(r"(?:near|from) t = ([\d.]*\d)", message)[1])
 
 
+@pytest.mark.slow
 def test_too_few_fixed_steps_are_blamed_in_float32_and_in_float64():
     for x64 in (False, True):
         with jax.enable_x64(x64), pytest.raises(AssertionError, match="Blame fixed_steps"):
             check_solve(lambda t, y, k: -k * y, 1.0, [0, 1], 4.0, method=jc.Tsit5(), fixed_steps=1)
 
 
+@pytest.mark.slow
 def test_a_stiff_solve_passes_in_float32():
     assert passes(robertson, jnp.array([1.0, 0, 0]), [0, 1, 40, 1e4], RATES)
 
 
+@pytest.mark.slow
 def test_a_closed_over_numpy_array_works_in_float32_before_and_after():
     source = np.array([1.0, 2.0])
 
@@ -64,6 +67,7 @@ def test_a_closed_over_numpy_array_works_in_float32_before_and_after():
     np.testing.assert_array_equal(jc.solve(f, jnp.zeros(2), [0, 1], **EXPLICIT).ys, before)
 
 
+@pytest.mark.slow
 def test_a_dae_passes_from_a_start_that_is_only_consistent_within_the_tolerance(x64):
     def f(t, y, p):
         return jnp.stack([-y[1], y[1] ** 3 - p * y[0]])
@@ -72,6 +76,7 @@ def test_a_dae_passes_from_a_start_that_is_only_consistent_within_the_tolerance(
     assert passes(f, jnp.array([0.5, 1.0001]), [0, 0.3, 1], 4.0, mass_matrix=mass)
 
 
+@pytest.mark.slow
 def test_awkward_states_and_args_pass_backwards(x64):
     def f(t, y, p):
         drive = sum(p["w"][i] for i in range(p["n"])) + 1e9 * p["tiny"] + 1e-9 * p["huge"]
@@ -83,10 +88,12 @@ def test_awkward_states_and_args_pass_backwards(x64):
     assert passes(f, {"z": 1 + 1j, "x": 0}, [1, 0.5, 0.5, 0], args, **EXPLICIT)
 
 
+@pytest.mark.slow
 def test_the_continuous_adjoint_passes(x64):
     assert passes(decay, jnp.ones(2), [0, 1, 2], 0.7, adjoint=jc.InterpolatingAdjoint(), **EXPLICIT)
 
 
+@pytest.mark.slow
 def test_a_stop_follows_the_parameter_that_sets_it_and_no_other(x64):
     def f(t, y, p):
         return dosed(t, y, p["edges"]) + jnp.where(t < 1, p["one"], 0)
@@ -95,6 +102,7 @@ def test_a_stop_follows_the_parameter_that_sets_it_and_no_other(x64):
     assert passes(f, 0.0, [0, 2], args, stops=[0.7, 0.701, 1], **EXPLICIT)
 
 
+@pytest.mark.slow
 def test_other_options_reach_every_solve_and_nan_agrees_with_nan(x64, monkeypatch):
     def ending(f, y0, ts, args, *, end, **options):
         solution = jc.solve(f, y0, ts, args, **options)
@@ -105,12 +113,14 @@ def test_other_options_reach_every_solve_and_nan_agrees_with_nan(x64, monkeypatc
     assert passes(decay, 1.0, [0, 1, 2], 0.5, end=1.5, **EXPLICIT)
 
 
+@pytest.mark.slow
 def test_a_pulse_that_is_stepped_over_blames_stops(x64):
     message = complaint(dosed, 0.0, [0, 2], np.array([0.7, 0.701]), **EXPLICIT)
     assert "Blame stops: the steps pass over" in message
     assert time_named(message) == pytest.approx(0.7, abs=0.002)
 
 
+@pytest.mark.slow
 def test_a_wrong_jac_is_blamed(x64):
     message = complaint(
         decay, 1.0, [0, 1], 2.0, jac=lambda t, y, k: -1e9 * k, method=jc.Rosenbrock23()
@@ -118,6 +128,7 @@ def test_a_wrong_jac_is_blamed(x64):
     assert "Blame jac" in message
 
 
+@pytest.mark.slow
 def test_an_atol_above_the_solution_is_blamed(x64):
     def f(t, y, args):
         return jnp.stack([y[1], -y[0]])
@@ -126,6 +137,7 @@ def test_an_atol_above_the_solution_is_blamed(x64):
     assert "Blame rtol and atol" in message
 
 
+@pytest.mark.slow
 def test_a_large_input_does_not_hide_the_derivative_of_a_small_one(x64):
     def f(t, y, p):
         return p[0] + p[1] * jnp.cos(5 * t)
@@ -135,6 +147,7 @@ def test_a_large_input_does_not_hide_the_derivative_of_a_small_one(x64):
     assert "Blame fixed_steps" in message
 
 
+@pytest.mark.slow
 def test_a_jump_that_derivatives_cannot_see_is_found(x64):
     def f(t, y, k):
         return jnp.where(t < jax.lax.stop_gradient(k), 1, 0) - y

@@ -189,6 +189,7 @@ def test_an_nnx_module_equals_flax(make, size, x, names):
     )
 
 
+@pytest.mark.slow
 def test_setup_draws_what_linen_does_without_the_boxes():
     init = linen.with_partitioning(linen.initializers.normal(), (None, "model"))
     module = linen.Dense(3, kernel_init=init)
@@ -339,6 +340,7 @@ def test_the_mask_of_padding_is_not_that_of_a_layer_norm():
     )
 
 
+@pytest.mark.slow
 def test_a_module_is_a_drift():
     drift, options = as_layer(linen.Dense(2), 2), {"method": jc.Tsit5(), "fixed_steps": 4}
     layer = jc.NeuralODE(drift, **options)

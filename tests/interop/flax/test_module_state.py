@@ -126,6 +126,7 @@ def test_every_step_sample_shard_and_dropout_has_its_own_mask():
     assert module.first.rngs.count[...] == 0 and module.first.deterministic is False
 
 
+@pytest.mark.slow
 def test_nnx_layer_switches_a_wrapped_dropout():
     model = NNXLayer(as_layer(linen.Dropout(0.5), SIZE), rngs=nnx.Rngs(0))
     assert distinct_masks([model(XS)[0], model(XS)[0]])

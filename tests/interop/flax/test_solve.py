@@ -35,6 +35,7 @@ def assert_exact(loss, gradient):
     np.testing.assert_allclose(found, differences, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_linen_module():
     def loss(params):
         return loss_of(lambda t, y, p: linen.Dense(2).apply({"params": p}, y), params)
@@ -42,6 +43,7 @@ def test_a_linen_module():
     assert_exact(*jax.jit(jax.value_and_grad(loss))(PARAMS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [

@@ -65,6 +65,7 @@ def test_linen_scan(cell_class, bare):
     assert drawn == {"params": {"layer": jax.eval_shape(CELL.init, KEY)}}
 
 
+@pytest.mark.slow
 def test_linen_remat_of_a_layer_and_of_a_cell_inside_rnn(bare):
     layer = linen.remat(LinenLayer)(jc.Recurrence(CELL))
     rnn = linen.RNN(linen.remat(LinenCell)(CELL))
@@ -140,6 +141,7 @@ def test_linen_dropout_in_scan_and_remat():
     np.testing.assert_array_equal(ys, ONES)
 
 
+@pytest.mark.slow
 def test_nnx_dropout_advances_under_jit_and_stops_in_eval():
     rngs = nnx.Rngs(params=0, dropout=1)
     rnn, layer = nnx.RNN(NNXCell(DROPOUT, rngs=rngs)), NNXLayer(DROPOUT, rngs=rngs)
@@ -170,6 +172,7 @@ def test_linen_variables_go_through_orbax(tmp_path):
     np.testing.assert_array_equal(module.apply(restored, XS)[0], expected)
 
 
+@pytest.mark.slow
 def test_an_nnx_model_resumes_from_orbax_with_its_dropout_stream(tmp_path):
     model, other = (NNXLayer(NOISY, rngs=nnx.Rngs(seed)) for seed in (0, 1))
     first, _ = model(XS)

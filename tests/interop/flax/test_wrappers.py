@@ -87,6 +87,7 @@ def reversed_lstm():
     return values_and_gradient(lambda params: layer(params, None, XS, lengths=LENGTHS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rnn", [linen_rnn, nnx_rnn])
 def test_flax_rnn_starts_from_the_trained_state_and_equals_recurrence(rnn, reversed_lstm):
     def run(params):
@@ -154,6 +155,7 @@ def error(ys):
     return jnp.mean((ys[:, 1:, 0] - XS[:, :-1, 0]) ** 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_cell", [True, False])
 def test_a_linen_model_trains(as_cell):
     class Model(linen.Module):
@@ -181,6 +183,7 @@ def test_a_linen_model_trains(as_cell):
         assert np.all(np.asarray(value) != np.asarray(first["params"]["core"]["layer"][name]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_cell", [True, False])
 def test_an_nnx_model_trains(as_cell):
     class Model(nnx.Module):
