@@ -80,7 +80,9 @@ def results(names, compiler):
 
     def run(state):
         last, pullback = jax.vjp(lambda state: layer(params, state, xs)[1], state)
-        return last._asdict(), pullback(jax.tree.map(jnp.ones_like, last))[0]._asdict()
+        # A second argument is also handed on, and a cotangent there would be added to its slope.
+        ones = (jnp.full_like(x, not name.endswith("_y")) for name in last._fields)
+        return last._asdict(), pullback(cell.state_type(*ones))[0]._asdict()
 
     with pytest.MonkeyPatch.context() as patch:
         if compiler:
@@ -107,6 +109,7 @@ def test_the_cells_use_every_function():
     assert used >= set(NAMES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", FLAGS)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_value_is_right_to_a_few_ulp(name, flags):
@@ -117,6 +120,7 @@ def test_a_value_is_right_to_a_few_ulp(name, flags):
     assert_near(values[name], scanned[name], 1e-4, 2 * TINY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", FLAGS)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_gradient_is_that_of_the_scan(name, flags):
