@@ -33,6 +33,22 @@ def with_auto_axes(
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=spec)(*args)
 
 
+def on_each_shard(
+    function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, batched: PyTree, rank: int
+) -> PyTree:
+    """`function(shared, batched)`, on an explicit mesh for each device's part of `rank` axes.
+
+    Those axes lead in `batched` and in the results, and are sharded as in the first leaf.
+    """
+    if (mesh := explicit_mesh((shared, batched))) is None:
+        return function(shared, batched)
+    specs = P(), P(*jax.typeof(jax.tree.leaves(batched)[0]).sharding.spec[:rank])
+    with use_abstract_mesh(mesh):
+        args = map(jax.sharding.reshard, (shared, batched), specs)
+        axes = frozenset(mesh.explicit_axes)
+        return jax.shard_map(function, in_specs=specs, out_specs=specs[1], axis_names=axes)(*args)
+
+
 def on_this_mesh(rules: Mapping[str, Rule]) -> Interpreter:
     """An interpreter for the current mesh, whichever mesh a jaxpr was traced on."""
     dropped = dict.fromkeys(("reshard", "sharding_constraint"), lambda _, eqn, *args: args)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells._jax.meshes import with_auto_axes
+from jaxcells._jax.meshes import on_each_shard
 from jaxcells.cells.gated import equations_of
 from jaxcells.core.checks import name_of
 from jaxcells.core.placement import cast, common_dtype, vary, varying_axes
@@ -34,8 +34,8 @@ def fused(
         )
     if 0 in sweep.axes(steps):
         return scan(sweep, state, steps, reverse, checkpoint)
-    cell, structure, batch = sweep.cell, jax.tree.structure(state), sweep.axes(steps)[1:]
-    equations, rank = equations_of(cell), len(batch)
+    cell, structure = sweep.cell, jax.tree.structure(state)
+    equations, rank = equations_of(cell), len(sweep.axes(steps)) - 1
     assert not isinstance(equations, str)
 
     def by_scan(params: Params, samples: Samples) -> Outputs:
@@ -47,6 +47,8 @@ def fused(
 
     def flat(params: Params, samples: Samples) -> Outputs:
         job = sequence.Job(cell, equations, by_scan, reverse, checkpoint)
+        params, samples = vary((params, samples), varying_axes((params, samples)))
+        batch = samples.xs.shape[:rank]
         samples = jax.tree.map(lambda a: a.reshape(math.prod(batch), *a.shape[rank:]), samples)
         found = sequence.run(job, params, samples)
         return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), found)
@@ -57,7 +59,7 @@ def fused(
     )
     initial = None if reset is None else _stacked(cast(sweep.initial, dtype))
     inputs = cast(sweep.params, dtype), Samples(xs, _stacked(state), initial, keep, reset)
-    ys, last = with_auto_axes(flat, *vary(inputs, varying_axes(inputs)), leading=(xs, rank))
+    ys, last = on_each_shard(flat, *inputs, rank)
     return _parts(structure, last), jnp.moveaxis(ys, rank, 0)
 
 
