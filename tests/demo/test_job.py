@@ -59,6 +59,7 @@ def test_the_loss_falls_and_the_time_constants_are_trained(splits):
     assert gain == pytest.approx(model.MAX_GAIN, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_counted_solves_are_those_of_the_model(splits):
     params, test = model.init(jax.random.key(2)), splits[1]
     work = count_steps(params, test, **dict(model.CELL.solve_options))
@@ -67,6 +68,7 @@ def test_the_counted_solves_are_those_of_the_model(splits):
     np.testing.assert_allclose(scores, training._logits(params, test), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split", "message"),
     [(0, "the loss is nan at update"), (1, "1 of 37 utterances are not finite")],

@@ -44,6 +44,7 @@ def test_random_sizes_masks_and_options(name, seed):
     compare(*random_case(np.random.default_rng([seed, len(name)]), CELLS[name]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(0, 6, 3), (4, 0, 3), (6, 3), (2, 3, 6, 3)])
 def test_empty_and_other_batches(shape):
     compare(FUSED, (PARAMS, None, np.ones(shape, np.float32)), {})
@@ -117,6 +118,7 @@ def test_a_sharded_batch_is_not_gathered(kind):
     assert_close(jax.device_get(got), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["LSTM", "GRU"])
 def test_nan_and_infinity_spread_as_in_the_scan(name):
     layer = jc.Recurrence(CELLS[name](3, 5), fused=True)

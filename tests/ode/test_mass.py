@@ -79,6 +79,7 @@ def test_derivative_with_respect_to_the_mass():
     assert_allclose(jax.jit(jax.jacfwd(end))(2.0), np.exp(-0.5) / 4, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS, ids=str)
 def test_an_inconsistent_start(method):
     sol = solved(1.5, 0.0, LEFT, RIGHT, offset=0.01, method=method, throw=False)
