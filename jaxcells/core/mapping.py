@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax.values import explicit_mesh
-from jaxcells.core.checks import check_array, name_of
+from jaxcells.core.checks import check_array, checked_array, name_of
 from jaxcells.core.placement import place, varying_axes
 from jaxcells.core.types import PyTree
 
@@ -55,6 +55,17 @@ def over_samples(function: Callable[..., Any], samples: Array, *args: PyTree) ->
         return each(*args)
     with jax.sharding.use_abstract_mesh(mesh):  # Or `vmap` cannot shard what it broadcasts.
         return each(*args)
+
+
+def with_times(
+    owner: object, context: dict[str, Any], samples: Array, convert: Callable[[Any], Array]
+) -> dict[str, Any]:
+    """The keywords with `t` and `dt` checked, converted, and marked if each sample has its own."""
+    context = dict(context)
+    for name in context.keys() & {"dt", "t"}:
+        time = convert(checked_array(owner, name, context[name], "iuf", (), samples.shape))
+        context[name] = PerSample(time) if time.ndim else time
+    return context
 
 
 def shared_and_own(

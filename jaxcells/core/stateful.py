@@ -14,10 +14,10 @@ from jax import Array
 from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.values import is_inexact
 from jaxcells.core.calling import compiled, split_flags
-from jaxcells.core.checks import checked_array, leaf_shapes, name_of, same_structure
+from jaxcells.core.checks import leaf_shapes, name_of, same_structure
 from jaxcells.core.inputs import SizeDict
 from jaxcells.core.layer import Component
-from jaxcells.core.mapping import PerSample, over_samples, shared_and_own
+from jaxcells.core.mapping import over_samples, shared_and_own, with_times
 from jaxcells.core.placement import (
     cast,
     common_dtype,
@@ -93,10 +93,9 @@ class Stateful(Component):
         samples, context = self._input_spec().samples(x), dict(context)
         if "dt" in self._keywords():
             context.setdefault("dt", 1.0)
-        for name in context.keys() & {"dt", "t"}:
-            time = checked_array(self, name, context[name], "iuf", (), samples.shape)
-            time = self._as_time(time, prepared_dtype(params, state, x))
-            context[name] = PerSample(time) if time.ndim else time
+        context = with_times(
+            self, context, samples, lambda t: self._as_time(t, prepared_dtype(params, state, x))
+        )
         shared, own = shared_and_own(self, context, samples)
         flags, shared = split_flags(shared)
 

@@ -13,10 +13,10 @@ from jax import Array
 from jaxcells._jax.meshes import with_auto_axes
 from jaxcells.core.calling import split_flags
 from jaxcells.core.cell import Cell
-from jaxcells.core.checks import check_flag, check_params, checked_array, leaf_shapes, name_of
+from jaxcells.core.checks import check_flag, check_params, leaf_shapes, name_of
 from jaxcells.core.inputs import InputSpec
 from jaxcells.core.layer import Layer
-from jaxcells.core.mapping import PerSample, key_for_shard, over_samples, shared_and_own
+from jaxcells.core.mapping import PerSample, key_for_shard, over_samples, shared_and_own, with_times
 from jaxcells.core.placement import cast, common_dtype, real_dtype
 from jaxcells.core.types import DType, Params, PyTree, State
 from jaxcells.interop.flax.linen_adapter import LinenAdapter
@@ -173,10 +173,7 @@ class FlaxLayer(_Module, Stateless):
         context = self._marked(context, samples)
         if "key" in context:
             context["key"] = key_for_shard(context["key"], x)
-        for name in context.keys() & {"dt", "t"}:
-            time = checked_array(self, name, context[name], "iuf", (), samples.shape)
-            time = jnp.asarray(time, real_dtype(dtype))
-            context[name] = PerSample(time) if time.ndim else time
+        context = with_times(self, context, samples, lambda t: jnp.asarray(t, real_dtype(dtype)))
         shared, own = shared_and_own(self, context, samples)
 
         def one(x: PyTree, own: dict[str, PyTree]) -> PyTree:
