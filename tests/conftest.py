@@ -1,5 +1,6 @@
 """Settings for all tests: four CPU devices, strict rank promotion, and float32 unless asked."""
 
+import gc
 import os
 import shlex
 import shutil
@@ -9,6 +10,7 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 
 STAND_IN = "JAXCELLS_GPU_STAND_IN"
 
