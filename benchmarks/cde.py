@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 
 import diffrax
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 import jaxcells as jc
-from benchmarks import timing
+from benchmarks import ladders, timing
 from benchmarks.ode_lstm import OPTIMISER, training_step
 
 BATCH, STEPS, INPUT, HIDDEN, WIDTH = 32, 100, 4, 32, 64
@@ -91,39 +90,22 @@ def main():
     for rtol in (1e-3, 1e-5):
         step = training_step(functools.partial(by_jaxcells, rtol=rtol, atol=rtol / 10))
         call = functools.partial(timing.compile_timed(step, *args)[0], *args)
-        ours.append((rtol, error(call), call))
+        ours.append(ladders.Rung(error(call), call))
 
-    ladders = []
+    settings, rtols = {}, np.logspace(0, -6, 13).tolist()
     for knots, thirds in (("step_ts", False), ("jump_ts", False), ("step_ts", True)):
         peer = training_step(functools.partial(by_diffrax, knots=knots, thirds=thirds))
-        program, ladder = timing.compile_timed(peer, *args, 1.0)[0], []
-        for rtol in np.logspace(0, -6, 13).tolist():
-            call = functools.partial(program, *args, rtol)
-            ladder.append((error(call), call))
-            if len(ladder) > 1 and ladder[-1][0] <= min(target for _, target, _ in ours):
-                break
-        ladders.append(ladder)
+        program = timing.compile_timed(peer, *args, 1.0)[0]
+        calls = [functools.partial(program, *args, rtol) for rtol in rtols]
+        name = knots + ", at thirds too" * thirds
+        settings[name] = ladders.climb(calls, error, min(rung.error for rung in ours))
 
     rows = []
-    for rtol, target, call in ours:
-        # If Diffrax never gets as close, it is timed at the closest that it does get.
-        brackets = [
-            next(pair for pair in itertools.pairwise(ladder) if pair[1][0] <= reachable)
-            for ladder in ladders
-            for reachable in [max(target, np.nanmin([e for e, _ in ladder[1:]]))]
-        ]
-        calls = [call, *(c for pair in brackets for _, c in pair)]
-        seconds = timing.medians({c: c for c in calls}, budget=budget)
-        *usual, by_hand = (
-            np.interp(-np.log(target), [-np.log(e) for e, _ in pair], [seconds[c] for _, c in pair])
-            for pair in brackets
-        )
-        peers = (
-            f"{timing.milliseconds(s)}: {s / seconds[call]:.1f}×" for s in (min(usual), by_hand)
-        )
-        rows.append((f"{rtol:.0e}", f"{target:.0e}", timing.milliseconds(seconds[call]), *peers))
-    header = "rtol", "gradient's error", "ms, jaxcells", "Diffrax", "Diffrax, steps at thirds too"
-    print(timing.table(header, rows))
+    for rung in ours:
+        seconds, theirs = ladders.race(rung, settings, budget)
+        best = min(theirs, key=theirs.get)
+        rows.append((f"{rung.error:.0e}", *ladders.compared(seconds, theirs[best]), best))
+    print(timing.table(("gradient's error", "ms", "Diffrax, ms", "speed", "its setting"), rows))
 
 
 if __name__ == "__main__":

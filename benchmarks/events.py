@@ -11,7 +11,7 @@ import numpy as np
 import optimistix
 
 import jaxcells as jc
-from benchmarks import timing
+from benchmarks import ladders, timing
 
 SUBJECTS, DOSES, END = 256, 10, 120.0
 BOUNCES = 10
@@ -158,35 +158,26 @@ def compare(job, args, exact, ours, rtols, peers, first_steps, budget):
     def error(call):
         return max(float(np.linalg.norm(call() - exact) / np.linalg.norm(exact)), ROUNDING)
 
-    ladders = {}
+    program, rungs = timing.compile_timed(ours, *args, 1.0)[0], []
+    for rtol in rtols:
+        call = functools.partial(program, *args, rtol)
+        rungs.append(ladders.Rung(found := error(call), call))
+        assert found < 100 * rtol, f"{job}: an error of {found:.0e} at rtol {rtol:.0e}"
+
+    settings, target = {}, min(rung.error for rung in rungs)
     for name, peer in peers.items():
         program = timing.compile_timed(peer, *args, 1.0, 1.0)[0]
         for dt0 in first_steps:
             calls = [functools.partial(program, *args, rtol, dt0) for rtol in RTOLS]
-            ladder = [(error(call), call) for call in calls]
-            ladders[f"{name}, dt0={dt0}"] = [rung for rung in ladder if np.isfinite(rung[0])]
+            settings[f"{name}, dt0={dt0}"] = ladders.climb(calls, error, target)
 
-    rows, program = [], timing.compile_timed(ours, *args, 1.0)[0]
-    for rtol in rtols:
-        mine = functools.partial(program, *args, rtol)
-        target = error(mine)
-        assert target < 100 * rtol, f"{job}: an error of {target:.0e} at rtol {rtol:.0e}"
-        brackets = {}
-        for name, ladder in ladders.items():
-            if (i := next((i for i, (e, _) in enumerate(ladder) if e <= target), None)) is not None:
-                brackets[name] = ladder[max(i - 1, 0) : i + 1]
-        calls = [mine, *(call for pair in brackets.values() for _, call in pair)]
-        seconds = timing.medians({call: call for call in calls}, budget=budget)
-        theirs, setting = min(
-            (
-                np.interp(-np.log(target), [-np.log(e) for e, _ in b], [seconds[c] for _, c in b]),
-                name,
-            )
-            for name, b in brackets.items()
-        )
-        run = f"{timing.milliseconds(seconds[mine])} / {timing.milliseconds(theirs)}"
-        rows.append((job, f"{target:.0e}", f"{run}: {theirs / seconds[mine]:.1f}×", setting))
-    return timing.table(("job", "gradient's error", "ms, jaxcells / Diffrax", "its setting"), rows)
+    rows = []
+    for rung in rungs:
+        seconds, theirs = ladders.race(rung, settings, budget)
+        best = min(theirs, key=theirs.get)
+        rows.append((job, f"{rung.error:.0e}", *ladders.compared(seconds, theirs[best]), best))
+    header = "job", "gradient's error", "ms", "Diffrax, ms", "speed", "its setting"
+    return timing.table(header, rows)
 
 
 def leak(t, y, k):

@@ -52,6 +52,7 @@ def compare_parallel(small, budget):
 def compare_solves(small, budget):
     from benchmarks.stiff.parts import Study
     from benchmarks.stiff.problems import PROBLEMS
+    from benchmarks.stiff.report import Row
     from benchmarks.stiff.solvers import NON_STIFF, OURS, STIFF
 
     jax.config.update("jax_enable_x64", True)
@@ -64,7 +65,8 @@ def compare_solves(small, budget):
         study = Study(problem, budget, None, solvers[:2] if small else solvers)
         for part in [study.solve] if small else [study.solve, study.gradient, study.vmap]:
             figures.extend(part())
-    rows = [(f.row.value[0], f.case, f"{f.ratio:.2f}×") for f in figures]
+    same = Row.FASTEST, Row.FASTEST_GRADIENT  # Here Diffrax is the only peer.
+    rows = [(f.row.value[0], f.case, f"{f.ratio:.2f}×") for f in figures if f.row not in same]
     print("\n" + timing.table(("program", "problem and error", "speed over Diffrax"), rows))
 
 

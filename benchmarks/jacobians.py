@@ -57,18 +57,18 @@ def row(name, batch, size):
 
 
 def compared(times):
-    """Flax's time over ours, and the time to fill an array."""
+    """Our time, our speed over Flax, and the time to fill an array."""
     own, fill = times.pop("ours"), times.pop("fill")
     peer = min(times.values())
-    ratio = f"{timing.milliseconds(peer)} / {timing.milliseconds(own)} = {peer / own:.1f}×"
-    return ratio, timing.milliseconds(fill)
+    return timing.milliseconds(own), f"{peer / own:.1f}×", timing.milliseconds(fill)
 
 
 def main():
     """Print the table."""
     rows = [row(name, *sizes) for name in CELLS for sizes in SIZES]
     print(timing.environment("flax"), end="\n\n")
-    print(timing.table(("cell", "batch", "H", "in turns", "fill", "repeated", "fill"), rows))
+    ways = [(f"{way}, ms", "speed", "fill, ms") for way in ("in turns", "repeated")]
+    print(timing.table(("cell", "batch", "H", *ways[0], *ways[1]), rows))
 
 
 if __name__ == "__main__":

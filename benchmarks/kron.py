@@ -49,13 +49,13 @@ def rows(count, size, dtype):
         # In turns, the dense products empty the processor's caches. Repeated, they stay warm.
         in_turns = timing.medians(calls, budget=0.4)
         repeated = {name: timing.medians({0: call}, budget=0.1)[0] for name, call in calls.items()}
-        yield f"{count} of {size}×{size}", dtype, batch, compared(in_turns), compared(repeated)
+        yield f"{count} of {size}×{size}", dtype, batch, *compared(in_turns), *compared(repeated)
 
 
 def compared(times):
-    """The dense time over that of `kron_matvec`."""
+    """The time of `kron_matvec`, and its speed over the dense product."""
     dense, kron = min(times["rows"], times["columns"]), times["kron"]
-    return f"{timing.milliseconds(dense)} / {timing.milliseconds(kron)} = {dense / kron:.1f}×"
+    return timing.milliseconds(kron), f"{dense / kron:.1f}×"
 
 
 def main():
@@ -64,7 +64,8 @@ def main():
         row for dtype in ("float32", "complex64") for case in FACTORS for row in rows(*case, dtype)
     ]
     print(timing.environment(), end="\n\n")
-    print(timing.table(("factors", "dtype", "batch", "in turns, ms", "repeated, ms"), results))
+    header = "factors", "dtype", "batch", "in turns, ms", "speed", "repeated, ms", "speed"
+    print(timing.table(header, results))
 
 
 if __name__ == "__main__":

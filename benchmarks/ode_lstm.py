@@ -1,4 +1,4 @@
-"""One training step of an ODE-RNN with an LSTM, beside Flax with Diffrax at equal error."""
+"""One training step of an ODE-RNN with an LSTM, beside Flax with a JAX solver at equal error."""
 
 import argparse
 import functools
@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import tinydiffeq
 from jax.flatten_util import ravel_pytree
 
 import jaxcells as jc
-from benchmarks import timing
+from benchmarks import ladders, timing
 from benchmarks.flax_weights import flax_variables
 
 BATCH, STEPS, INPUT, HIDDEN, WIDTH = 32, 50, 12, 32, 64
-MAX_STEPS = 64  # of one solve by Diffrax, which keeps a checkpoint for each. Ours is the default.
 DRIFT = jc.Chain(jc.Dense(HIDDEN, WIDTH, activation=jnp.tanh), jc.Dense(WIDTH, HIDDEN))
 OPTIMISER = optax.adam(1e-3)
 
@@ -30,28 +30,56 @@ def by_jaxcells(params, xs, times, **options):
     return jc.Recurrence(ode_rnn(**options))(params, None, xs, times=times)[0]
 
 
-def by_diffrax(params, xs, times, rtol, dt0):
-    def f(t, h, drift):
-        for name, size, activation in (("layer_0", WIDTH, jnp.tanh), ("layer_1", HIDDEN, None)):
-            variables = {"kernel": drift[name]["weight"].T, "bias": drift[name]["bias"]}
-            h = nn.Dense(size).apply({"params": variables}, h)
-            h = activation(h) if activation else h
-        return h
+def f(t, h, drift):
+    for name, size, activation in (("layer_0", WIDTH, jnp.tanh), ("layer_1", HIDDEN, None)):
+        variables = {"kernel": drift[name]["weight"].T, "bias": drift[name]["bias"]}
+        h = nn.Dense(size).apply({"params": variables}, h)
+        h = activation(h) if activation else h
+    return h
 
+
+def diffrax_flow(max_steps, h, dt, drift, rtol, dt0):
+    """It keeps a checkpoint for each step, so none is taken twice."""
+    return diffrax.diffeqsolve(
+        diffrax.ODETerm(f),
+        diffrax.Tsit5(),
+        0.0,
+        dt,
+        dt0,
+        h,
+        drift,
+        stepsize_controller=diffrax.PIDController(rtol, rtol / 10),
+        max_steps=max_steps,
+        adjoint=diffrax.RecursiveCheckpointAdjoint(max_steps),
+        throw=False,
+    ).ys[-1]
+
+
+def tinydiffeq_flow(max_steps, h, dt, drift, rtol, dt0):
+    return tinydiffeq.solve_ode(
+        lambda h, t, _, drift: f(t, h, drift),
+        tinydiffeq.Tsit5(),
+        0.0,
+        dt,
+        h,
+        p=drift,
+        dt_0=dt0,
+        controller=tinydiffeq.IController(rtol, rtol / 10),
+        max_steps=max_steps,
+    ).xs
+
+
+# A library, and the steps that one solve is allowed. tinydiffeq pays for each. Ours is the default.
+FLOWS = {
+    ("Diffrax", 64): diffrax_flow,
+    ("tinydiffeq", 8): tinydiffeq_flow,
+    ("tinydiffeq", 16): tinydiffeq_flow,
+}
+
+
+def by_peer(peer, params, xs, times, rtol, dt0):
     def flow(h, dt):
-        return diffrax.diffeqsolve(
-            diffrax.ODETerm(f),
-            diffrax.Tsit5(),
-            0.0,
-            dt,
-            dt0,
-            h,
-            params["drift"],
-            stepsize_controller=diffrax.PIDController(rtol, rtol / 10),
-            max_steps=MAX_STEPS,
-            adjoint=diffrax.RecursiveCheckpointAdjoint(MAX_STEPS),
-            throw=False,
-        ).ys[-1]
+        return FLOWS[peer](peer[1], h, dt, params["drift"], rtol, dt0)
 
     lstm, variables = nn.OptimizedLSTMCell(HIDDEN), flax_variables("LSTM", params["cell"])
 
@@ -78,7 +106,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ode_lstm", description=__doc__)
     parser.add_argument("--budget", type=float, default=3.0, help="seconds of timing a row")
     budget = parser.parse_args().budget
-    print(timing.environment("flax", "diffrax"), end="\n\n")
+    print(timing.environment("flax", "diffrax", "tinydiffeq"), end="\n\n")
 
     rng, (params, _) = np.random.default_rng(0), jc.setup(jax.random.key(0), ode_rnn())
     # Freshly drawn, the drift is so gentle that one step of any length is exact.
@@ -88,47 +116,42 @@ def main():
     args = jax.device_put((params, OPTIMISER.init(params), xs, times))
     with jax.enable_x64(True):
         wide = jax.tree.map(lambda v: v.astype(float) if v.dtype == "float32" else v, args)
-        tight = jax.jit(training_step(by_diffrax))(*wide, 1e-8, 0.1)[0]
+        reference = training_step(functools.partial(by_peer, ("Diffrax", 64)))
+        tight = jax.jit(reference)(*wide, 1e-8, 0.1)[0]
         exact = np.array(ravel_pytree(tight)[0])
 
     def error(call):
         return np.linalg.norm(np.array(ravel_pytree(call()[0])[0]) - exact) / np.linalg.norm(exact)
 
-    peer = training_step(by_diffrax)
-    program = jax.jit(peer).lower(*args, 1.0, 1.0).compile()
-    ladders = []
-    for dt0 in (0.1, 0.5, 2.0):
-        calls = [
-            functools.partial(program, *args, r, dt0) for r in np.logspace(-1, -6, 11).tolist()
-        ]
-        ladders.append([(error(call), call) for call in calls])
-
-    rows, peer_compiles = [], timing.compile_seconds(peer, *args, 1.0, 1.0)
+    ours = []
     for rtol in (1e-3, 1e-5):
-        options = {"rtol": rtol, "atol": rtol / 10}
-        step = training_step(functools.partial(by_jaxcells, **options))
-        compiles = timing.compile_seconds(step, *args)
-        ours = functools.partial(jax.jit(step).lower(*args).compile(), *args)
-        target = error(ours)
-        brackets = [
-            next((pair for pair in itertools.pairwise(ladder) if pair[1][0] <= target), ladder[-2:])
-            for ladder in ladders
-        ]
-        calls = [ours, *(call for pair in brackets for _, call in pair)]
-        seconds = timing.medians({call: call for call in calls}, budget=budget)
-        theirs = min(
-            np.interp(-np.log(target), [-np.log(e) for e, _ in pair], [seconds[c] for _, c in pair])
-            for pair in brackets
-        )
-        run = f"{timing.milliseconds(seconds[ours])} / {timing.milliseconds(theirs)}"
+        step = training_step(functools.partial(by_jaxcells, rtol=rtol, atol=rtol / 10))
+        jax.clear_caches()
+        program, compiling = timing.compile_timed(step, *args)
+        call = functools.partial(program, *args)
+        ours.append((ladders.Rung(error(call), call), compiling))
+
+    settings, compiles, rtols = {}, {}, np.logspace(-1, -6, 11).tolist()
+    for peer in FLOWS:
+        step = training_step(functools.partial(by_peer, peer))
+        jax.clear_caches()
+        program, compiles[peer] = timing.compile_timed(step, *args, 1.0, 1.0)
+        for dt0 in (0.1, 0.5, 2.0):
+            calls = [functools.partial(program, *args, rtol, dt0) for rtol in rtols]
+            settings[peer, dt0] = ladders.climb(calls, error, min(r.error for r, _ in ours))
+
+    rows = []
+    for (rung, compiling), library in itertools.product(ours, ("Diffrax", "tinydiffeq")):
+        own = {key: ladder for key, ladder in settings.items() if key[0][0] == library}
+        seconds, theirs = ladders.race(rung, own, budget)
+        peer, dt0 = min(theirs, key=theirs.get)
+        times = ladders.compared(seconds, theirs[peer, dt0])
+        setting = f"{library}, max_steps={peer[1]}, dt0={dt0}"
         rows.append(
-            (
-                f"{target:.0e}",
-                f"{run}: {theirs / seconds[ours]:.1f}×",
-                f"{compiles:.1f} / {peer_compiles:.1f}: {peer_compiles / compiles:.1f}×",
-            )
+            (f"{rung.error:.0e}", setting, *times, f"{compiling:.1f}", f"{compiles[peer]:.1f}")
         )
-    print(timing.table(("gradient's error", "ms, jaxcells / Diffrax", "compile time, s"), rows))
+    header = "gradient's error", "peer", "ms", "its ms", "speed", "compile, s", "its compile, s"
+    print(timing.table(header, rows))
 
 
 if __name__ == "__main__":

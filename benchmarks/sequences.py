@@ -43,8 +43,9 @@ HEADER = (
     "speed over Flax",
     "over PyTorch",
     "over the scan",
-    "memory over Flax",
-    "over the scan",
+    "MB",
+    "Flax, MB",
+    "Flax with `remat`, MB",
 )
 
 
@@ -62,11 +63,16 @@ def by_jaxcells(cell, **options):
 
 
 def by_flax(kind, params):
-    """Each of Flax's cells of this kind, and its variables with the values of `params`."""
+    """Flax's ways to run this kind of cell, and its variables with the values of `params`."""
     size = params["weight_hh"].shape[1]
-    variables = flax_variables(kind, params)["params"]
-    for cell in (nn.LSTMCell, nn.OptimizedLSTMCell) if kind == "LSTM" else (nn.GRUCell,):
-        yield cell.__name__, programs(nn.RNN(cell(size)).apply), {"params": {"cell": variables}}
+    cell = nn.OptimizedLSTMCell if kind == "LSTM" else nn.GRUCell
+    layers = {"plain": nn.RNN(cell(size)), "unrolled": nn.RNN(cell(size), unroll=4)}
+    if kind == "LSTM":
+        layers["gate by gate"] = nn.RNN(nn.LSTMCell(size))
+    ways = {name: programs(layer.apply) for name, layer in layers.items()}
+    remat = nn.RNN(nn.remat(cell, prevent_cse=False)(size))
+    ways["remat"] = {"gradient": programs(remat.apply)["gradient"]}
+    return ways, {"params": {"cell": flax_variables(kind, params)["params"]}}
 
 
 def by_torch(kind, params, xs, device):
@@ -115,7 +121,7 @@ def compare(kind, shape, budget):
     # On a GPU, products are in TF32 by default.
     device, atol = ("cuda", 5e-3) if jax.default_backend() == "gpu" else ("cpu", 1e-4)
     cell, params, xs = model(kind, shape)
-    calls, memory, flax = {}, {}, []
+    calls, memory, flax = {}, {}, {}
     for way, tasks in WAYS.items():
         functions = by_jaxcells(cell, **dict.fromkeys(way, True))
         try:
@@ -131,8 +137,8 @@ def compare(kind, shape, budget):
         calls |= {("torch", task): f for task, f in by_torch(kind, params, xs, device).items()}
         expected = calls["torch", "forward"]().cpu().numpy()
         slope = calls["torch", "gradient"]()[1].cpu().numpy()
-        for name, functions, given in by_flax(kind, params):
-            flax.append(name)
+        flax, given = by_flax(kind, params)
+        for name, functions in flax.items():
             for task, function in functions.items():
                 calls[name, task], memory[name, task] = compiled(function, given, xs)
 
@@ -149,10 +155,9 @@ def compare(kind, shape, budget):
         times = [seconds[name, task] for name in names if (name, task) in seconds]
         return f"{min(times) / seconds[way, task]:.2f}×" if times else ""
 
-    def memory_over(names, way, task):
-        if task != "gradient" or not names:
-            return ""
-        return f"{memory[way, task] / min(memory[name, task] for name in names):.3f}"
+    def megabytes(names, task):
+        sizes = [memory[name, task] for name in names if (name, task) in memory]
+        return f"{min(sizes) / 1e6:.3g}" if sizes and task == "gradient" else ""
 
     for way, task in ours:
         scan = [()] if way else []
@@ -161,7 +166,7 @@ def compare(kind, shape, budget):
             ", ".join([task, *(f"`{option}`" for option in way)]),
             timing.milliseconds(seconds[way, task]),
             *(speed_over(names, way, task) for names in (flax, ["torch"], scan)),
-            *(memory_over(names, way, task) for names in (flax, scan)),
+            *(megabytes(names, task) for names in ([way], flax.keys() - {"remat"}, ["remat"])),
         )
 
 

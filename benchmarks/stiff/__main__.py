@@ -46,7 +46,7 @@ def main() -> None:
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
 
-    print(timing.environment("diffrax", "tinydiffeq", "scipy", "casadi"), flush=True)
+    print(timing.environment("diffrax", "tinydiffeq", "scipy", "casadi", "pydiffsol"), flush=True)
     figures = []
     for problem in (p for name in options.problems for p in PROBLEMS[name](options.seeds)):
         study = Study(problem, options.budget, options.figures)

@@ -16,6 +16,7 @@ from benchmarks.stiff.solvers import Solver
 TARGETS = (1e-3, 1e-6)
 TOLERANCES = tuple(np.logspace(0, -12, 25).tolist())
 HOPELESS = 2.5  # A setting this many times slower than its library's best is dropped.
+CONTENDER = 1.5  # A method within this factor for one solve is tried on the other jobs.
 
 
 class Point(NamedTuple):
@@ -23,7 +24,7 @@ class Point(NamedTuple):
 
     rtol: float
     error: float
-    steps: int
+    steps: float
     rough: float
     call: Call
 
@@ -87,7 +88,7 @@ def sweep(
         call = bind(rtol, setting)
         start = clock()
         result = jax.block_until_ready(call())
-        rough, steps = clock() - start, int(np.max(result.steps))
+        rough, steps = clock() - start, float(np.max(result.steps))
         if np.all(result.ok) and math.isfinite(found := error(result.value)):
             points.append(Point(rtol, found, steps, rough, call))
             if found <= min(TARGETS):
@@ -100,15 +101,11 @@ def sweep(
     return Curve(solver, setting, tuple(points))
 
 
-def shortlist(curves: Sequence[Curve], count: int) -> list[Curve]:
-    """Of each library, the `count` settings that look fastest at each target."""
-    chosen = [
-        curve
-        for library in _libraries(curves)
-        for target in TARGETS
-        for curve in _leaders(curves, library, target)[:count]
-    ]
-    return list(dict.fromkeys(chosen))
+def contenders(curves: Sequence[Curve]) -> list[Solver]:
+    """The methods that come near their library's fastest at some target."""
+    fields = [(_leaders(curves, lib, t), t) for lib in _libraries(curves) for t in TARGETS]
+    near = (c for field, t in fields for c in field if c.rough(t) <= CONTENDER * field[0].rough(t))
+    return list(dict.fromkeys(curve.solver for curve in near))
 
 
 def race(curves: Sequence[Curve], budget: float, *, whole: bool = False) -> Race:

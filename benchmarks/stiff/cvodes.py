@@ -28,7 +28,7 @@ MODES = {
 }
 # CasADi allows only 500 backward steps from one output or checkpoint to the next. The adjoint
 # starts with a transient that can need more, so it has outputs at these fractions of the span.
-_BACKWARD_OUTPUTS = 1 - np.array([1e-1, 1e-3, 1e-6, 1e-9, 1e-12, 0.0])
+_BACKWARD_OUTPUTS = 1 - np.array([1e-1, 1e-3, 1e-6, 1e-9, 1e-12])
 
 
 def prepare(
@@ -39,7 +39,7 @@ def prepare(
     ordering: str = "given",
     mode: str | None = None,
 ) -> Callable[[], Result]:
-    """A call that gives the final state or, with a `mode`, the gradient of `weights` times it."""
+    """A call that gives the saved states or, with a `mode`, the loss's gradient."""
     dae, order, y0, constants = symbolic.system(problem, ordering)
     options = {
         **LINEAR[linear],
@@ -53,16 +53,19 @@ def prepare(
     }
     inputs = {"x0": casadi.MX(casadi.DM(y0)), "p": casadi.MX(casadi.DM(constants))}
     restore = np.argsort(order).tolist()
-    times = problem.end * (np.ones(1) if mode in (None, "forward") else _BACKWARD_OUTPUTS)
+    extra = [] if mode in (None, "forward") else problem.end * _BACKWARD_OUTPUTS
+    times = np.union1d(problem.times, extra)
     with symbolic.jit(dae) as jit:
         integrator = casadi.integrator("cvodes", "cvodes", dae, 0.0, times.tolist(), options | jit)
         if mode is None:
-            output = integrator(**inputs)["xf"][restore]
+            output = casadi.vec(integrator(**inputs)["xf"][restore, :])
         else:
             derive = _forward if mode == "forward" else _adjoint
             # The adjoint shares the state's `abstol`, which may be far too tight for it.
             factor = problem.scale / weights.max() if mode.startswith("scaled") else 1.0
-            of_y0, of_p = derive(integrator, inputs, factor * weights[order], problem.vary_y0)
+            seeds = np.zeros((times.size, order.size))
+            seeds[np.isin(times, problem.times)] = weights.reshape(problem.saves, -1)[:, order]
+            of_y0, of_p = derive(integrator, inputs, factor * seeds, problem.vary_y0)
             output = casadi.vertcat(of_y0[restore] if problem.vary_y0 else [], of_p) / factor
     function = casadi.Function("job", [], [output])
     steps = _steps(integrator, y0, constants)
@@ -78,11 +81,12 @@ def prepare(
 
 
 def _forward(integrator: Any, inputs: Any, weights: np.ndarray, vary_y0: bool) -> tuple[Any, Any]:
-    size, count = weights.size, inputs["p"].numel()
+    size, count = weights.shape[1], inputs["p"].numel()
     varied = size if vary_y0 else 0
     seeds = {"fwd_x0": np.eye(size, varied + count) * vary_y0}
     seeds["fwd_p"] = np.eye(count, varied + count, varied)
-    slopes = integrator.forward(varied + count)(**inputs, **seeds)["fwd_xf"].T @ weights
+    tangents = integrator.forward(varied + count)(**inputs, **seeds)["fwd_xf"]
+    slopes = tangents.reshape((weights.size, -1)).T @ weights.ravel()
     return tuple(casadi.vertsplit(slopes, [0, varied, varied + count]))
 
 
@@ -90,7 +94,7 @@ def _adjoint(integrator: Any, inputs: Any, weights: np.ndarray, vary_y0: bool) -
     reverse = integrator.reverse(1)
     # The integrator has an input `adj_xf` of its own, so the seed is found by its place.
     seed = reverse.name_in(integrator.n_in() + integrator.n_out() + integrator.index_out("xf"))
-    result = reverse(**inputs, **{seed: np.outer(weights, _BACKWARD_OUTPUTS == 1)})
+    result = reverse(**inputs, **{seed: weights.T})
     return tuple(result[reverse.name_out(integrator.index_in(name))] for name in ("x0", "p"))
 
 

@@ -1,5 +1,6 @@
-"""The solvers that run outside JAX. Those that need CasADi import it when they are used."""
+"""The solvers that run outside JAX. Each imports its library when it is used."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +13,19 @@ from scipy.integrate import odeint, solve_ivp
 from benchmarks.stiff.problems import Problem
 from benchmarks.stiff.solvers import Result, Solver
 
-CASADI, KRYLOV, SCIPY = "casadi", "casadi matrix-free", "scipy"
+CASADI, KRYLOV, SCIPY, DIFFSOL = "casadi", "casadi matrix-free", "scipy", "diffsol"
 
 
 def _cvodes(*job: Any, **setting: Any) -> Callable[[], Result]:
     from benchmarks.stiff import cvodes
 
     return cvodes.prepare(*job, **setting)
+
+
+def _diffsol(*job: Any, **setting: Any) -> Callable[[], Result]:
+    from benchmarks.stiff import diffsol
+
+    return diffsol.prepare(*job, **setting)
 
 
 def _callbacks(problem: Problem) -> tuple[Any, ...]:
@@ -41,9 +48,9 @@ def _odeint(problem: Problem, f: Any, order: np.ndarray, rtol: float, **options:
     y0, restore = problem.y0[order], np.argsort(order)
 
     def run() -> Result:
-        ys, info = odeint(f, y0, (0.0, problem.end), tfirst=True, full_output=True, **options)
+        ys, info = odeint(f, y0, (0.0, *problem.times), tfirst=True, full_output=True, **options)
         ok = info["message"] == "Integration successful."
-        return Result(ys[-1, restore], ok, info["nst"][-1])
+        return Result(ys[1:, restore].ravel(), ok, info["nst"][-1])
 
     return run
 
@@ -82,12 +89,18 @@ def _bdf(problem: Problem, weights: None, rtol: float) -> Callable[[], Result]:
     return run
 
 
-def gradient_modes(problem: Problem) -> list[str]:
-    """The ways for CVODES to take the gradient, with the likely winner first."""
-    if problem.vary_y0:
+def gradient_ways(solver: Solver, problem: Problem) -> list[Solver]:
+    """The solver with its modes for a gradient among its settings, the likely winner first."""
+    if solver.library == DIFFSOL:
+        modes = ["forward", "forward, checked", "adjoint", "adjoint, scaled"]
+    elif solver.library != CASADI:
+        return []
+    elif problem.vary_y0:
         variants = ["adjoint, unchecked quadrature", "adjoint, checkpoints", "scaled adjoint"]
-        return ["adjoint", *variants, "forward"]
-    return ["forward", "adjoint"]
+        modes = ["adjoint", *variants, "forward"]
+    else:
+        modes = ["forward", "adjoint"]
+    return [dataclasses.replace(solver, grid={"mode": modes, **solver.grid})]
 
 
 def _cvodes_with(library: str, **grid: Any) -> Solver:
@@ -96,6 +109,16 @@ def _cvodes_with(library: str, **grid: Any) -> Solver:
 
 LSODA = Solver(SCIPY, "LSODA", _lsoda, host=True)
 CVODES = _cvodes_with(CASADI, linear=("qr", "csparse"))
+DIFFSOLS = tuple(
+    Solver(
+        DIFFSOL,
+        method,
+        functools.partial(_diffsol, method),
+        {"matrix": ("nalgebra_dense", "faer_sparse")},
+        host=True,
+    )
+    for method in ("bdf", "esdirk34", "tr_bdf2")
+)
 _SCIPY = (
     Solver(SCIPY, "banded LSODA", _banded, {"jacobian": ("exact", "differences")}, host=True),
     Solver(SCIPY, "sparse BDF", _bdf, host=True),

@@ -4,16 +4,16 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.stiff import compare, native, programs, reference, report
+from benchmarks.stiff import compare, native, programs, reference, report, solvers
 from benchmarks.stiff.compare import TARGETS, TOLERANCES, Curve, Race
-from benchmarks.stiff.native import CASADI, KRYLOV, SCIPY
+from benchmarks.stiff.native import CASADI, DIFFSOL, KRYLOV, SCIPY
 from benchmarks.stiff.problems import Problem
 from benchmarks.stiff.report import Figure, Row
 from benchmarks.stiff.solvers import KVAERNO5, NON_STIFF, OURS, RODAS5P, STIFF, Solver
@@ -37,47 +37,46 @@ class Study:
     @functools.cached_property
     def curves(self) -> list[Curve]:
         """The sweep of one solve, for every setting of every solver."""
-        solvers = self.solvers or _usual(self.problem)
-        choices = [(solver, setting) for solver in solvers for setting in solver.settings()]
-        return self._sweeps(programs.single, reference.state_error, choices)
+        methods = self.solvers or _usual(self.problem)
+        return self._sweeps(programs.single, reference.state_error, methods)
 
     def solve(self) -> Iterator[Figure]:
         """One solve."""
         race = self._race("solve", self.curves, draw=True)
         if grid := self.problem.grid:
             yield from self._ratios((Row.LINE, Row.SQUARE)[grid.ndim - 1], race, [CASADI, SCIPY])
-            rows = {KRYLOV: Row.SQUARE_KRYLOV}
-        elif self.problem.stiff:
-            rows = {"diffrax": Row.DIFFRAX, "tinydiffeq": Row.TINYDIFFEQ}
-            rows |= {SCIPY: Row.LSODA, CASADI: Row.CVODES}
+            yield from self._ratios(Row.SQUARE_KRYLOV, race, [KRYLOV])
         else:
-            rows = {"diffrax": Row.MLP_SOLVE}
-        yield from self._each(rows, race)
+            rows = {"diffrax": Row.DIFFRAX, "tinydiffeq": Row.TINYDIFFEQ}
+            rows |= {SCIPY: Row.LSODA, CASADI: Row.CVODES, DIFFSOL: Row.DIFFSOL}
+            yield from self._figures(race, Row.FASTEST, Row.SAVES, Row.MLP_SOLVE, rows)
 
     def gradient(self) -> Iterator[Figure]:
-        """A gradient, with the settings that were best for one solve."""
-        grid = self.problem.grid
-        if grid and grid.ndim > 1:
+        """A gradient, by every way and setting of each method that was a contender for a solve."""
+        problem = self.problem
+        if problem.grid and problem.grid.ndim > 1:
             return
-        choices = [(self.curves[0].solver, {}), *self._diffrax_for_gradient()]
-        for best in compare.shortlist([c for c in self.curves if c.solver.library == CASADI], 1):
-            modes = native.gradient_modes(self.problem)
-            choices += [(best.solver, best.setting | {"mode": mode}) for mode in modes]
-        curves = self._sweeps(programs.gradient, reference.gradient_error, choices)
-        rows = {
-            "diffrax": Row.GRADIENT if self.problem.stiff else Row.MLP_GRADIENT,
-            CASADI: Row.LINE_GRADIENT if grid else Row.CVODES_GRADIENT,
-        }
-        yield from self._each(rows, self._race("gradient", curves, draw=True))
+        ours, *peers = compare.contenders(self.curves)
+        ways = [ours, *(way for peer in peers for way in self._gradient_ways(peer))]
+        curves = self._sweeps(programs.gradient, reference.gradient_error, ways)
+        race = self._race("gradient", curves, draw=True)
+        if problem.grid:
+            yield from self._ratios(Row.LINE_GRADIENT, race, [CASADI])
+        else:
+            rows = {"diffrax": Row.GRADIENT, "tinydiffeq": Row.TINYDIFFEQ_GRADIENT}
+            rows |= {CASADI: Row.CVODES_GRADIENT, DIFFSOL: Row.DIFFSOL_GRADIENT}
+            kinds = Row.FASTEST_GRADIENT, Row.SAVES_GRADIENT, Row.MLP_GRADIENT
+            yield from self._figures(race, *kinds, rows)
 
     def vmap(self) -> Iterator[Figure]:
-        """A batch of solves, with each library's best setting for one solve."""
+        """A batch of solves, by every setting of those methods. diffsol runs them in a loop."""
         problem = self.problem
-        if not problem.stiff or problem.y0.size > SMALL:
+        if not self._is_plain() or problem.y0.size > SMALL:
             return
         error, curves = functools.partial(reference.state_error, problem), []
-        in_jax = [curve for curve in self.curves if not curve.solver.host]
-        for seed in dict.fromkeys([self.curves[0], *compare.shortlist(in_jax, 1)]):
+        able = [s for s in compare.contenders(self.curves) if not s.host or s.library == DIFFSOL]
+        seeds = [curve for curve in self.curves if curve.solver in able and curve.points]
+        for seed in sorted(seeds, key=lambda curve: curve.rough(min(TARGETS))):
             # A batch is dear, so start just short of where one solve met the first target.
             first = min(seed.bracket(max(TARGETS)), key=lambda p: -p.rtol, default=None)
             tolerances = [rtol for rtol in TOLERANCES if not first or rtol <= first.rtol]
@@ -86,13 +85,12 @@ class Study:
             curves.append(
                 compare.sweep(bind, *choice, error, problem.max_steps, curves, tolerances)
             )
-        race = self._race(f"vmap of {reference.BATCH}", curves, draw=False)
-        yield from self._ratios(Row.VMAP, race, sorted({lib for lib, _ in race.winners} - {OURS}))
+        yield from self._ratios(Row.VMAP, self._race(f"vmap of {reference.BATCH}", curves))
 
     def compile(self) -> Iterator[Figure]:
         """The time to trace, lower and compile, with both libraries at their defaults."""
         problem, rows = self.problem, []
-        if not problem.stiff or problem.grid:
+        if not self._is_plain():
             return
         forms = {"": problem}
         if problem.inline:
@@ -108,7 +106,7 @@ class Study:
     def scaling(self) -> Iterator[Figure]:
         """How a gradient's time and memory grow with the steps allowed and the steps taken."""
         problem, limits = self.problem, (256, 4096)
-        if not problem.stiff or not 8 <= problem.y0.size <= 16:  # These fit in 256 steps.
+        if not self._is_plain() or not 8 <= problem.y0.size <= 16:  # These fit in 256 steps.
             return
         binds, memory = [], []
         for limit in limits:
@@ -137,25 +135,29 @@ class Study:
         yield Figure(Row.TENFOLD, problem.name, 10 * per_step["many"] / per_step["few"])
         yield Figure(Row.MEMORY, problem.name, copies)
 
-    def _diffrax_for_gradient(self) -> list[tuple[Solver, dict[str, Any]]]:
-        rivals = [curve for curve in self.curves if curve.solver.library == "diffrax"]
-        # What one solve can do with a loose root finder, its gradient may not: add a strict one.
-        best = compare.shortlist(rivals, 2)
-        methods = {curve.solver for curve in compare.shortlist(rivals, 1)}
-        strict = [c for c in rivals if c.solver in methods and c.setting.get("slack", 1) <= 10]
-        chosen = [c for c in dict.fromkeys([*best, *strict]) if c.solver in methods]
-        return [(curve.solver, curve.setting) for curve in chosen or rivals[-1:]]
+    def _is_plain(self) -> bool:
+        """Whether the problem is stiff and dense, with one save."""
+        return self.problem.stiff and not self.problem.grid and self.problem.saves == 1
 
-    def _sweeps(self, kind: Any, error: Callable[..., float], choices: Any) -> list[Curve]:
+    def _gradient_ways(self, peer: Solver) -> list[Solver]:
+        if peer.host:
+            return native.gradient_ways(peer, self.problem)
+        own = [curve for curve in self.curves if curve.solver is peer]
+        steps = (min(c.at(target, lambda point: point.steps) for c in own) for target in TARGETS)
+        return solvers.gradient_ways(peer, self.problem, list(filter(math.isfinite, steps)))
+
+    def _sweeps(self, kind: Any, error: Any, methods: Sequence[Solver]) -> list[Curve]:
         problem, curves = self.problem, []
         measure = functools.partial(error, problem)
-        for solver, setting in choices:
+        for solver in methods:
             bind = programs.bound(kind, problem, solver)
-            bind(1e-3, setting)()  # The first run of a program is slow.
-            curves.append(compare.sweep(bind, solver, setting, measure, problem.max_steps, curves))
+            bind(1e-3, solver.settings()[0])()  # The first run of a program is slow.
+            for setting in solver.settings():
+                curve = compare.sweep(bind, solver, setting, measure, problem.max_steps, curves)
+                curves.append(curve)
         return curves
 
-    def _race(self, part: str, curves: Sequence[Curve], *, draw: bool) -> Race:
+    def _race(self, part: str, curves: Sequence[Curve], *, draw: bool = False) -> Race:
         draw = draw and self.figures is not None
         race = compare.race(curves, self.budget, whole=draw)
         self._show(part, report.details(race))
@@ -165,16 +167,24 @@ class Study:
             diagram.draw(race, f"{self.problem.name}: {part}", self.figures)
         return race
 
-    def _each(self, rows: dict[str, Row], race: Race) -> Iterator[Figure]:
-        for library, row in rows.items():
-            if (library, TARGETS[0]) in race.winners:
-                yield from self._ratios(row, race, [library])
+    def _figures(
+        self, race: Race, plain: Row, saves: Row, non_stiff: Row, each: dict[str, Row]
+    ) -> Iterator[Figure]:
+        """The row for this kind of problem against the fastest peer, and a plain one's for each."""
+        if not self._is_plain():
+            yield from self._ratios(saves if self.problem.stiff else non_stiff, race)
+            return
+        yield from self._ratios(plain, race)
+        for library, row in each.items():
+            yield from self._ratios(row, race, [library])
 
-    def _ratios(self, row: Row, race: Race, peers: Sequence[str]) -> Iterator[Figure]:
-        for target in TARGETS:
+    def _ratios(self, row: Row, race: Race, among: Sequence[str] = ()) -> Iterator[Figure]:
+        """Our speed over that of the fastest peer, or of the fastest `among` some libraries."""
+        peers = {lib for lib, _ in race.winners if lib != OURS and (not among or lib in among)}
+        for target in TARGETS if peers else ():
             ours = race.cost(OURS, target)
-            peer = min((race.cost(library, target) for library in peers), default=math.inf)
-            name = f"{self.problem.name} at {target:.0e}"
+            peer, library = min((race.cost(library, target), library) for library in peers)
+            name = f"{self.problem.name} at {target:.0e}" + (f", {library}" * (len(peers) > 1))
             if math.isinf(ours) and math.isinf(peer):
                 yield Figure(row, f"{name} (so did {OURS})", math.inf)
             else:
@@ -187,12 +197,14 @@ class Study:
 def _usual(problem: Problem) -> Sequence[Solver]:
     if problem.grid:
         return RODAS5P, *native.SPARSE[problem.grid.ndim]
-    solvers = list(STIFF if problem.stiff else NON_STIFF)
+    methods = list(STIFF if problem.stiff else NON_STIFF)
     if problem.y0.size >= LARGE:
-        solvers.append(native.LSODA)
+        methods.append(native.LSODA)
     if problem.symbolic:
-        solvers.append(native.CVODES)
-    return solvers
+        methods.append(native.CVODES)
+    if problem.scalar:
+        methods.extend(native.DIFFSOLS)
+    return methods
 
 
 PARTS = {

@@ -29,7 +29,7 @@ class Form(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
-    """An initial value problem from t = 0 to `end`.
+    """An initial value problem from t = 0 to `end`, with `saves` evenly spaced results.
 
     Attributes:
         scale: The size below which a component's error counts as absolute. Every solver gets
@@ -41,6 +41,7 @@ class Problem:
         inline: `f` with its shared terms repeated wherever they are used, for compile times.
         symbolic: `f` for CasADi, with a function that joins vectors as its first argument. CVODES
             is a peer where there is one.
+        scalar: `f` from lists of scalars to a list. diffsol is a peer where there is one.
         grid: That of a discretised PDE, which gives the Jacobian's structure.
     """
 
@@ -54,9 +55,16 @@ class Problem:
     native: Callable[[Any, Any], Form] | None = None
     inline: Rhs | None = None
     symbolic: Callable[[Any, Any, Any, Any], Any] | None = None
+    scalar: Rhs | None = None
     grid: Grid | None = None
+    saves: int = 1
     max_steps: int = 4096
     stiff: bool = True
+
+    @property
+    def times(self) -> np.ndarray:
+        """The times of the saves. A result is the states at these, end to end."""
+        return np.linspace(0, self.end, self.saves + 1)[1:]
 
     @property
     def vary_y0(self) -> bool:
@@ -74,6 +82,10 @@ def published(
         values = ([number(x) for x in vector.tolist()] for vector in (y, *args))
         return np.array(source.rhs(t, *values), float)
 
+    def symbolic(concatenate: Any, t: Any, y: Any, args: Any) -> Any:
+        scalars = ([vector[i] for i in range(vector.numel())] for vector in (y, *args))
+        return concatenate(source.rhs(t, *scalars))
+
     def stacked(rhs: Rhs) -> Rhs:
         return lambda t, y, args: jnp.stack(rhs(t, y, *args))
 
@@ -86,18 +98,15 @@ def published(
         f=stacked(source.rhs),
         numpy=numpy,
         inline=inline and stacked(inline),
+        symbolic=symbolic,
+        scalar=source.rhs,
         max_steps=max_steps,
     )
 
 
-def with_cvodes(problem: Problem) -> Problem:
-    """A `published` problem, with CVODES among its peers."""
-
-    def symbolic(concatenate: Any, t: Any, y: Any, args: Any) -> Any:
-        scalars = ([vector[i] for i in range(vector.numel())] for vector in (y, *args))
-        return concatenate(PUBLISHED[problem.name].rhs(t, *scalars))
-
-    return dataclasses.replace(problem, symbolic=symbolic)
+def with_saves(problem: Problem, saves: int) -> Problem:
+    """The same problem with many saves, at all of which the error counts."""
+    return dataclasses.replace(problem, name=f"{problem.name}, {saves} saves", saves=saves)
 
 
 def brusselator_1d(states: int) -> Problem:
@@ -196,12 +205,13 @@ def mlp(seed: int, size: int = 16, width: int = 64) -> Problem:
 # Each takes the seeds. A random problem gives one instance for each, and a fixed one ignores them.
 PROBLEMS: dict[str, Callable[[Sequence[int]], list[Problem]]] = {
     # ROBER's terms cancel so closely that their rounding stalls LSODA at a tight tolerance.
-    "rober": lambda seeds: [with_cvodes(published("ROBER", number=WIDE))],
-    "hires": lambda seeds: [with_cvodes(published("HIRES"))],
+    "rober": lambda seeds: [published("ROBER", number=WIDE)],
+    "hires": lambda seeds: [published("HIRES")],
     "vdpol": lambda seeds: [published("VDPOL", max_steps=16384)],
-    "pollu": lambda seeds: [with_cvodes(published("POLLU", inline=pollu_inline))],
+    "pollu": lambda seeds: [published("POLLU", inline=pollu_inline)],
     "lstm8": lambda seeds: [stiff_lstm(8, seed) for seed in seeds],
     "lstm64": lambda seeds: [stiff_lstm(64, seed) for seed in seeds],
+    "saves": lambda seeds: [with_saves(published("HIRES"), 1000)],
     "mlp": lambda seeds: [mlp(seed) for seed in seeds],
 }
 DEFAULT = tuple(PROBLEMS)

@@ -44,16 +44,17 @@ def single(problem: Problem, solver: Solver) -> Program:
 
 
 def gradient(problem: Problem, solver: Solver, weights: Any = None) -> Program:
-    """The gradient of `weights` (by default the loss's) times the final state."""
+    """The gradient of `weights` (by default the loss's) times the saved states."""
     weights = reference.loss_weights(problem) if weights is None else weights
     varied = (0, 1) if problem.vary_y0 else 1
 
     def run(y0: Any, args: Any, rtol: Any, setting: dict[str, Any]) -> Result:
         def loss(y0: Any, args: Any) -> tuple[Any, Result]:
-            result = solver.solve(problem, True, y0, args, rtol, **setting)
+            result = solver.solve(problem, not solver.forward, y0, args, rtol, **setting)
             return weights @ result.value, result
 
-        value, result = jax.grad(loss, varied, has_aux=True)(y0, args)
+        derive = jax.jacfwd if solver.forward else jax.grad
+        value, result = derive(loss, varied, has_aux=True)(y0, args)
         return result._replace(value=value)
 
     return Program(run, problem.y0, problem.args)
@@ -70,6 +71,7 @@ def bound(kind: Callable[[Problem, Solver], Program], problem: Problem, solver: 
     """The calls of a program, which is compiled once."""
     if solver.host:
         weights = reference.loss_weights(problem) if kind is gradient else None
-        return lambda rtol, setting: solver.solve(problem, weights, rtol, **setting)
+        job = {"starts": reference.starts(problem)} if kind is batch else {}
+        return lambda rtol, setting: solver.solve(problem, weights, rtol, **setting, **job)
     program = kind(problem, solver)
     return program.bind(program.compile(solver))

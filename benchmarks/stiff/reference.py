@@ -21,25 +21,24 @@ def starts(problem: Problem) -> np.ndarray:
 
 
 @functools.cache
-def final(problem: Problem, member: int = 0) -> np.ndarray:
-    """The final state from one of `starts`, on the NumPy version of the equations."""
+def saved(problem: Problem, member: int = 0) -> np.ndarray:
+    """The saved states from one of `starts`, on the NumPy version of the equations."""
     y0 = starts(problem)[member]
     tight, check = (_lsoda(problem, y0, problem.args, rtol) for rtol in (1e-13, 1e-12))
     _require(problem, _distance(problem, check, tight), 1e-8)
     return tight
 
 
-def state_error(problem: Problem, finals: Any) -> float:
+def state_error(problem: Problem, results: Any) -> float:
     """The largest error, in units of `scale + |reference|`. Of a batch, `CHECKED` members count."""
-    members = enumerate(np.atleast_2d(finals)[:CHECKED])
-    return float(np.max([_distance(problem, y, final(problem, index)) for index, y in members]))
+    members = enumerate(np.atleast_2d(results)[:CHECKED])
+    return float(np.max([_distance(problem, y, saved(problem, index)) for index, y in members]))
 
 
 def loss_weights(problem: Problem) -> np.ndarray:
-    """The loss is these times the final state, so that small components count like large ones."""
-    return np.random.default_rng(1).uniform(0.5, 1.5, problem.y0.size) / _size(
-        problem, final(problem)
-    )
+    """The loss is these times the saved states, so that small components count like large ones."""
+    sizes = _size(problem, saved(problem))
+    return np.random.default_rng(1).uniform(0.5, 1.5, sizes.size) / sizes
 
 
 def gradient_error(problem: Problem, gradient: Any) -> float:
@@ -92,7 +91,7 @@ def _lsoda(problem: Problem, y0: np.ndarray, args: Any, rtol: float) -> np.ndarr
     ys, info = odeint(
         lambda t, y, args: problem.numpy(t, y[restore], args)[order],
         y0[order],
-        (0.0, problem.end),
+        (0.0, *problem.times),
         (args,),
         rtol=rtol,
         atol=problem.scale * rtol,
@@ -103,7 +102,7 @@ def _lsoda(problem: Problem, y0: np.ndarray, args: Any, rtol: float) -> np.ndarr
     )
     if info["message"] != "Integration successful.":
         raise RuntimeError(f"{problem.name}: the reference failed: {info['message']}")
-    return ys[-1, restore]
+    return ys[1:, restore].ravel()
 
 
 def _flat(tree: Any) -> np.ndarray:

@@ -13,11 +13,17 @@ from benchmarks.stiff.compare import Race
 class Row(enum.Enum):
     """What is compared, and the target: a least speed-up (≥) or a greatest cost (≤)."""
 
+    FASTEST = "one stiff solve, against the fastest peer", "≥ 1×"
+    FASTEST_GRADIENT = "its gradient, against the fastest peer", "≥ 1×"
+    SAVES = "a solve with many saves, against the fastest peer", "≥ 1×"
+    SAVES_GRADIENT = "a gradient through many saves, against the fastest peer", "≥ 1×"
     DIFFRAX = "one solve, against Diffrax's fastest setting", "≥ 5×, and ≥ 1× on each"
     TINYDIFFEQ = "one solve, against tinydiffeq's Rodas5P", "≥ 2×, and ≥ 1× on each"
     LSODA = "stiff LSTM, H=64, against SciPy's LSODA", "≥ 1.5×"
     CVODES = "one solve of a small system, against CasADi's CVODES", "≥ 1×"
     CVODES_GRADIENT = "gradient of a small system, against CasADi's CVODES", "≥ 1×"
+    DIFFSOL = "one solve of a small system, against diffsol", "≥ 1×"
+    DIFFSOL_GRADIENT = "gradient of a small system, against diffsol", "≥ 1×"
     LINE = "1-D Brusselator, solve, against the fastest native peer", "≥ 1×"
     LINE_GRADIENT = "1-D Brusselator, gradient, against CasADi's CVODES", "≥ 1×"
     SQUARE = "2-D Brusselator, solve, against the fastest peer that factors", "≥ 0.5×"
@@ -25,11 +31,12 @@ class Row(enum.Enum):
     GROWTH_TIME = "time for each state, over that of the size before", "≤ 1.2×"
     GROWTH_MEMORY = "XLA's memory for each state, over that of the size before", "≤ 1.2×"
     GRADIENT = "gradient, against Diffrax's fastest setting", "≥ 2×"
-    VMAP = "`vmap` of 256 solves, against the fastest JAX peer", "≥ 2×"
+    TINYDIFFEQ_GRADIENT = "gradient, against tinydiffeq's Rodas5P", "≥ 1×"
+    VMAP = "`vmap` of 256 solves, against the fastest peer", "≥ 2×"
     COMPILE_SOLVE = "compiling a solve, against Diffrax's Kvaerno5", "≥ 3×"
     COMPILE_GRADIENT = "compiling a gradient, against Diffrax's Kvaerno5", "≥ 2×; POLLU 4×"
-    MLP_SOLVE = "non-stiff solve, against Diffrax's Tsit5", "≥ 1×"
-    MLP_GRADIENT = "non-stiff gradient, against Diffrax's Tsit5", "≥ 1×"
+    MLP_SOLVE = "non-stiff solve, against the fastest peer", "≥ 1×"
+    MLP_GRADIENT = "non-stiff gradient, against the fastest peer", "≥ 1×"
     MAX_STEPS = "gradient's time, `max_steps` 4096 over 256", "≤ 1.25×"
     TENFOLD = "gradient's time for ten times the steps", "≤ 12×"
     MEMORY = "gradient's memory for each further step allowed, over the state's", "≤ 2×"
@@ -54,7 +61,7 @@ def details(race: Race) -> str:
                 f"{library} {curve.solver.name}",
                 setting or "default",
                 timing.milliseconds(race.cost(library, target)),
-                round(curve.at(target, lambda point: point.steps)),
+                f"{curve.at(target, lambda point: point.steps):.0f}".replace("nan", "–"),
             )
         rows.append((f"{target:.0e}", *cells))
     return timing.table(("error", "solver", "best setting", "ms", "steps"), rows)

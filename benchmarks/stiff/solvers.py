@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import diffrax
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optimistix
 
 import jaxcells as jc
@@ -16,10 +18,11 @@ from benchmarks.stiff.problems import Form, Problem
 
 OURS = "jaxcells"
 CHECKPOINTS = 1024  # Enough that Diffrax's gradient seldom has to take a step twice.
+FORWARD_INPUTS = 64  # The most for which a peer tries a gradient in forward mode.
 
 
 class Result(NamedTuple):
-    """A final state or a gradient, whether the solve succeeded, and the steps it tried."""
+    """The saved states or a gradient, whether the solve succeeded, and the steps tried or NaN."""
 
     value: Any
     ok: Any
@@ -30,10 +33,10 @@ class Result(NamedTuple):
 class Solver:
     """A method, as `solve(problem, reverse, y0, args, rtol, **setting)`.
 
-    `reverse` says whether a gradient will be taken. The values in `grid` are traced, so that one
-    compilation serves every setting. A solver on the `host` is instead
-    `solve(problem, weights, rtol, **setting)`, which prepares a call. `weights` are the loss's, or
-    None for one solve.
+    `reverse` says whether reverse mode will be used, as it is for a gradient unless `forward` is
+    set. The values in `grid` are traced, so that one compilation serves every setting. A solver on
+    the `host` is instead `solve(problem, weights, rtol, **setting)`, which prepares a call.
+    `weights` are the loss's, or None for one solve.
     """
 
     library: str
@@ -41,6 +44,7 @@ class Solver:
     solve: Callable[..., Result]
     grid: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     host: bool = False
+    forward: bool = False
 
     def settings(self) -> list[dict[str, Any]]:
         """Every combination of the values in the grid."""
@@ -53,7 +57,7 @@ def _jaxcells(problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any) ->
     solution = jc.solve(
         form.f,
         form.y0,
-        (0.0, problem.end),
+        np.append(0.0, problem.times),
         form.args,
         method=jc.Rodas5P() if problem.stiff else jc.Tsit5(),
         rtol=rtol,
@@ -61,8 +65,8 @@ def _jaxcells(problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any) ->
         max_steps=problem.max_steps,
         jac_sparsity=problem.grid.sparsity if problem.grid else None,
     )
-    final = jnp.concatenate([ys[-1] for ys in jax.tree.leaves(solution.ys)])
-    return Result(final, solution.ok, solution.stats.accepted + solution.stats.rejected)
+    saved = jnp.concatenate(jax.tree.leaves(solution.ys), 1)[1:].ravel()
+    return Result(saved, solution.ok, solution.stats.accepted + solution.stats.rejected)
 
 
 def _diffrax_default(problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any) -> Result:
@@ -101,15 +105,23 @@ def _diffrax(problem: Problem, y0: Any, args: Any, **options: Any) -> Result:
         y0=y0,
         args=args,
         max_steps=problem.max_steps,
+        saveat=diffrax.SaveAt(ts=problem.times) if problem.saves > 1 else diffrax.SaveAt(t1=True),
         throw=False,
         **options,
     )
     ok = solution.result == diffrax.RESULTS.successful
-    return Result(solution.ys[-1], ok, solution.stats["num_steps"])
+    return Result(solution.ys.ravel(), ok, solution.stats["num_steps"])
 
 
 def _tinydiffeq(
-    problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any, pi: tuple[Any, Any], dt0: Any
+    problem: Problem,
+    reverse: bool,
+    y0: Any,
+    args: Any,
+    rtol: Any,
+    pi: tuple[Any, Any],
+    dt0: Any,
+    max_steps: int | None = None,
 ) -> Result:
     import tinydiffeq  # Here, so that a comparison without it does not need it.
 
@@ -117,17 +129,36 @@ def _tinydiffeq(
     controller = tinydiffeq.PIController(rtol, problem.scale * rtol, *pi, dt_min=1e-20)
     solution = tinydiffeq.solve_ode(
         lambda y, t, _, p: problem.f(t, y, p),
-        tinydiffeq.Rodas5P(),
+        tinydiffeq.Rodas5P() if problem.stiff else tinydiffeq.Tsit5(),
         0.0,
         problem.end,
         y0,
         p=args,
         dt_0=dt0,
+        save_at=tinydiffeq.SaveAt(ts=jnp.asarray(problem.times)) if problem.saves > 1 else None,
         controller=controller,
-        max_steps=problem.max_steps,
+        max_steps=max_steps or problem.max_steps,
         adaptive_loop="bounded" if reverse else "forward",
     )
-    return Result(solution.xs, solution.ok, solution.num_steps)
+    return Result(solution.xs.ravel(), solution.ok, solution.num_steps)
+
+
+def gradient_ways(solver: Solver, problem: Problem, steps: Sequence[float]) -> list[Solver]:
+    """A JAX peer's ways to a gradient, the likely winner first. One solve took so many `steps`."""
+    ways = [solver]
+    if solver.library == "tinydiffeq":  # Its reverse mode pays for every step that is allowed.
+        limits = {min(2 ** math.ceil(math.log2(3 * n)), problem.max_steps) for n in steps}
+        ways = [
+            dataclasses.replace(
+                solver,
+                name=f"{solver.name}, max_steps={limit}",
+                solve=functools.partial(solver.solve, max_steps=limit),
+            )
+            for limit in sorted(limits)
+        ]
+    if sum(part.size for part in (problem.y0, *problem.args)) <= FORWARD_INPUTS:
+        ways.insert(0, dataclasses.replace(solver, name=f"{solver.name}, forward", forward=True))
+    return ways
 
 
 _PI = ((0.0, 1.0), (0.3, 0.6), (0.4, 0.3))
@@ -155,4 +186,5 @@ STIFF = (
 NON_STIFF = (
     Solver(OURS, "Tsit5", _jaxcells),
     Solver("diffrax", "Tsit5", functools.partial(_diffrax_tuned, diffrax.Tsit5, None), {"pi": _PI}),
+    Solver("tinydiffeq", "Tsit5", _tinydiffeq, {"pi": _PI, "dt0": (1e-2, 0.3)}),
 )
