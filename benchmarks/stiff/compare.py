@@ -16,6 +16,7 @@ from benchmarks.stiff.solvers import Solver
 TARGETS = (1e-3, 1e-6)
 TOLERANCES = tuple(np.logspace(0, -12, 25).tolist())
 HOPELESS = 2.5  # A setting this many times slower than its library's best is dropped.
+PATIENCE = 1.0  # Seconds, in place of `max_steps` for a solver that does not count its steps.
 CONTENDER = 1.5  # A method within this factor for one solve is tried on the other jobs.
 
 
@@ -94,7 +95,7 @@ def sweep(
             if found <= min(TARGETS):
                 break
         # A loose tolerance may diverge, and one run may be disturbed: neither ends a sweep.
-        lost = rough > limit or steps >= max_steps
+        lost = rough > limit or (rough > PATIENCE if math.isnan(steps) else steps >= max_steps)
         strikes = strikes + 1 if lost and rtol < 2e-3 else 0
         if strikes == 2:
             break
