@@ -243,12 +243,10 @@ def scaling(budget, sizes=(100, 1000)):
             calls[n] = functools.partial(program, k)
             memory.append(program.memory_analysis().temp_size_in_bytes / 1000)
         few, many = timing.medians(calls, budget=budget / len(SCALED)).values()
-        run = f"{timing.milliseconds(few)} / {timing.milliseconds(many)}: {many / few:.1f}×"
-        rows.append(
-            (name, job, run, "{:.1f} / {:.1f}: {:.1f}×".format(*memory, memory[1] / memory[0]))
-        )
-    header = "{} / {}".format(*sizes)
-    return timing.table((header, "job", "ms", "temporary memory, kB"), rows)
+        growth = f"{many / few:.1f}×", f"{memory[1] / memory[0]:.1f}×"
+        rows.append((name, job, timing.milliseconds(many), f"{memory[1]:.1f}", *growth))
+    header = ("from {} to {}".format(*sizes), "job", "time, ms", "temporary memory, kB")
+    return timing.table((*header, "growth in time", "growth in memory"), rows)
 
 
 def kinks(budget):
