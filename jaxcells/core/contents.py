@@ -86,4 +86,6 @@ def _key(value: Any) -> Hashable:
 def cached_by_contents(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`lru_cache` for a function of a layer."""
     cached = functools.lru_cache(256)(lambda layer, _: function(layer))
-    return functools.wraps(function)(lambda layer: cached(layer, contents(layer)))
+    wrapper: Any = functools.wraps(function)(lambda layer: cached(layer, contents(layer)))
+    wrapper.cache_clear = cached.cache_clear
+    return wrapper
