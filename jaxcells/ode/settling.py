@@ -1,8 +1,8 @@
 """Following a flow until it settles, then differentiating one solve that goes as far.
 
-The flow is solved over spans that double. A stiff method's long steps damp any motion that is below
-the tolerance, even one that oscillates or grows. So an entry that has become that quiet is solved
-for as a change since the start of the span, with a tolerance in proportion to its last motion.
+The flow is solved over spans that double. A stiff method's steps damp any motion that is not far
+above the tolerance, even one that oscillates or grows. So each span's tolerances are in proportion
+to the last motion, and a quiet entry is solved for as a change since the start of the span.
 
 Once nothing moves, implicit Euler steps of ever greater length look ahead for slower processes.
 They also find the slowest mode that a perturbation could excite, which the derivatives wait for.
@@ -25,14 +25,15 @@ from jaxcells.core.types import DType, PyTree
 from jaxcells.ode.equation import Equation
 from jaxcells.ode.mass import Mass
 from jaxcells.ode.methods.base import Method
+from jaxcells.ode.options import smallest_rtol
 from jaxcells.ode.solve import solve
 from jaxcells.ode.status import Solution, Status
 from jaxcells.ode.stepping import algebraic
 from jaxcells.ode.system import StageSolver, System
 
 _RUNNING = -1
-# A quiet entry's tolerance is this part of its motion, and a motion that has faded is this part of
-# the tolerance.
+# An entry's tolerance is at most this part of its motion, and a motion that has faded is this part
+# of the user's tolerance.
 _FINE = 1e-3
 # The differentiated solve has this many stops while quiet entries wake, so that it follows them.
 _GUIDES = 64
@@ -67,7 +68,9 @@ class Flow(NamedTuple):
         return self.atol + self.rtol * jnp.abs(y)
 
     def is_quiet(self, y: Array, motion: Array) -> Array:
-        return motion < self.tolerance(y) + 100 * self.atol
+        """Whether the motion is within the tolerance, or too small for any `rtol` to resolve."""
+        unresolved = smallest_rtol(y.dtype) / _FINE * jnp.abs(y)
+        return motion < self.tolerance(y) + 100 * self.atol + unresolved
 
 
 class Progress(NamedTuple):
@@ -83,6 +86,7 @@ class _Search(NamedTuple):
 
     t: Array
     y: Array
+    steps: Array  # taken in that span
     motion: Array  # of each entry, over that span
     peak: Array  # the largest motion so far
     fine: Array  # the tolerance that would resolve what motion is left
@@ -145,18 +149,17 @@ def _solve_from(
     def jac(t: Array, change: Array, _: None) -> Array:
         return equation.bind(flow.constants).jacobian(t, anchor + change).matrix()
 
-    given = {"atol": flow.atol, "stops": flow.stops, "max_steps": plan.max_steps, **given}
+    usual = {"rtol": flow.rtol, "atol": flow.atol, "stops": flow.stops, "max_steps": plan.max_steps}
     return solve(
         f,
         y - anchor,
         ts,
         method=plan.method,
-        rtol=flow.rtol,
         mass_matrix=flow.mass,
         jac=jac if equation.users_jacobian else None,
         jac_sparsity=equation.sparsity,
         throw=False,
-        **given,
+        **(usual | given),
     )
 
 
@@ -168,12 +171,14 @@ def _search(plan: Plan, flow: Flow) -> _Search:
 
     def advance(last: _Search) -> _Search:
         running = last.status == _RUNNING  # Other members of a batch take empty spans.
-        span, tolerance = jnp.maximum(last.t, first), flow.tolerance(last.y)
+        span = jnp.maximum(last.t, first)
         quiet = flow.is_quiet(last.y, last.motion) & ((last.peak > 0) | (last.y != 0))
         anchor = jnp.where(quiet, last.y, 0)
         ts = jnp.stack([last.t, last.t + jnp.where(running, span, 0)])
-        atol = jnp.where(quiet, jnp.minimum(last.fine, tolerance), flow.atol)
-        solution = _solve_from(plan, flow, anchor, last.y, ts, atol=atol, dt0=span / 4)
+        # One step over very many periods removes an oscillation, and its error estimate with it.
+        dt0 = span / jnp.maximum(last.steps, 4)
+        tolerances = _tolerances(flow, last, quiet)
+        solution = _solve_from(plan, flow, anchor, last.y, ts, dt0=dt0, **tolerances)
         t, y = ts[1], _consistent(system, flow, ts[1], anchor + solution.ys[-1])
 
         step, noise = _euler_step(system, flow, t, y, span, last.peak)
@@ -196,12 +201,13 @@ def _search(plan: Plan, flow: Flow) -> _Search:
         status = jnp.where(drifts, Status.MAX_STEPS.value, status).astype(jnp.int32)
         woke = jnp.where((quiet & ~flow.is_quiet(y, motion)).any(), t, last.woke)
         y = jnp.where(ahead.moves, y, y + step)
-        fine = _FINE * jnp.maximum(jnp.abs(step), motion / 100)
+        steps = solution.stats.accepted.astype(plan.dtype)
+        fine = _share(steps) * jnp.maximum(jnp.abs(step), motion / 100)
         if not plan.method.implicit:  # It hovers about an equilibrium, some tolerances away.
             fine = jnp.where(motion < peak / 100, _FINE * fine, fine)
-        reached = _Search(t, y, motion, peak, fine + noise / 16, woke, ahead, drifts, status)
+        reached = _Search(t, y, steps, motion, peak, fine + noise / 16, woke, ahead, drifts, status)
         # No step meets the fine tolerance where f jumps, so the user's gets a try.
-        retry = quiet.any() & (solution.status == Status.STEP_TOO_SMALL.value)
+        retry = jnp.isfinite(last.motion).any() & (solution.status == Status.STEP_TOO_SMALL.value)
         failed = last._replace(
             motion=zeros + jnp.inf, status=jnp.where(retry, _RUNNING, solution.status)
         )
@@ -211,10 +217,28 @@ def _search(plan: Plan, flow: Flow) -> _Search:
     step, noise = _euler_step(system, flow, zero, y0, first, zeros)
     ahead = _Ahead(zero, jnp.bool_(True), zeros != 0, zero, zero)
     motion, fine = jnp.abs(step), _FINE * jnp.abs(step) + noise / 16
-    start = _Search(zero, y0, motion, motion, fine, zero, ahead, zero != 0, jnp.int32(_RUNNING))
+    status = jnp.int32(_RUNNING)
+    start = _Search(zero, y0, zero, motion, motion, fine, zero, ahead, zero != 0, status)
     return lax.while_loop(
         lambda search: search.status == _RUNNING, advance, vary(start, varying_axes(flow))
     )
+
+
+def _share(steps: Array) -> Array:
+    """The part of a motion that one step may lose, for it to outlast twice this many."""
+    return _FINE / jnp.maximum(1, 4 * _FINE * steps)
+
+
+def _tolerances(flow: Flow, last: _Search, quiet: Array) -> dict[str, Array]:
+    """`rtol` and `atol` for the next span: the user's, or less if those would damp the motion."""
+    share = _share(last.steps)
+    allowed = jnp.where(last.motion > 0, share * last.motion, jnp.inf)
+    rtol = jnp.where(quiet, share, allowed / jnp.abs(last.y)).min()
+    fine = jnp.minimum(last.fine, flow.tolerance(last.y))
+    return {
+        "rtol": jnp.clip(rtol, smallest_rtol(last.y.dtype), flow.rtol),
+        "atol": jnp.where(quiet, fine, jnp.minimum(allowed, flow.atol)),
+    }
 
 
 def _first_span(system: System, flow: Flow) -> Array:

@@ -90,6 +90,25 @@ def test_a_flow_that_does_not_settle_fails(x64, name, dtype, method):
     assert np.isnan(result.y).all()
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("centre", [0, 1])
+def test_the_steps_do_not_damp_an_oscillation_of_any_size(x64, centre, dtype):
+    for phase, amplitude in enumerate(np.geomspace(2e-4, 1, 25)):
+        y0 = centre + amplitude * np.array([np.cos(phase), np.sin(phase)])
+        result = settle(y0, dtype, a=ROTATION, b=[-centre, centre])
+        assert result.status == jc.Status.MAX_STEPS, amplitude
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("amplitude", [1e-4, 1e-2, 1])
+def test_many_steps_at_a_loose_tolerance_do_not_damp_an_oscillation(x64, amplitude):
+    def f(t, y, args):
+        return ROTATION @ (y - 1)
+
+    y0 = np.array([1 + amplitude, 1.0])
+    assert not jc.steady_state(f, y0, rtol=0.03, max_steps=40_000, throw=False).ok
+
+
 @pytest.mark.parametrize(
     ("y0", "given", "advice"),
     [
