@@ -150,6 +150,7 @@ def _solve_from(
         return equation.bind(flow.constants).jacobian(t, anchor + change).matrix()
 
     usual = {"rtol": flow.rtol, "atol": flow.atol, "stops": flow.stops, "max_steps": plan.max_steps}
+    given = {**usual, **given}
     return solve(
         f,
         y - anchor,
@@ -159,7 +160,7 @@ def _solve_from(
         jac=jac if equation.users_jacobian else None,
         jac_sparsity=equation.sparsity,
         throw=False,
-        **(usual | given),
+        **given,
     )
 
 
