@@ -37,6 +37,8 @@ _RUNNING = -1
 _FINE = 1e-3
 # The differentiated solve has this many stops while quiet entries wake, so that it follows them.
 _GUIDES = 64
+# A span with fewer steps than this has followed no long oscillation.
+_FEW_STEPS = 64
 
 
 class Plan(NamedTuple):
@@ -177,7 +179,8 @@ def _search(plan: Plan, flow: Flow) -> _Search:
         anchor = jnp.where(quiet, last.y, 0)
         ts = jnp.stack([last.t, last.t + jnp.where(running, span, 0)])
         # One step over very many periods removes an oscillation, and its error estimate with it.
-        dt0 = span / jnp.maximum(last.steps, 4)
+        # But short steps stay short where the estimate is all rounding.
+        dt0 = span / jnp.maximum(last.steps / 16, 4)
         tolerances = _tolerances(flow, last, quiet)
         solution = _solve_from(plan, flow, anchor, last.y, ts, dt0=dt0, **tolerances)
         t, y = ts[1], _consistent(system, flow, ts[1], anchor + solution.ys[-1])
@@ -207,11 +210,7 @@ def _search(plan: Plan, flow: Flow) -> _Search:
         if not plan.method.implicit:  # It hovers about an equilibrium, some tolerances away.
             fine = jnp.where(motion < peak / 100, _FINE * fine, fine)
         reached = _Search(t, y, steps, motion, peak, fine + noise / 16, woke, ahead, drifts, status)
-        # No step meets the fine tolerance where f jumps, so the user's gets a try.
-        retry = jnp.isfinite(last.motion).any() & (solution.status == Status.STEP_TOO_SMALL.value)
-        failed = last._replace(
-            motion=zeros + jnp.inf, status=jnp.where(retry, _RUNNING, solution.status)
-        )
+        failed = _after_failure(flow, last, solution.status)
         return jax.tree.map(lambda a, b: jnp.where(solution.ok, a, b), reached, failed)
 
     y0 = _consistent(system, flow, zero, flow.y0)
@@ -240,6 +239,21 @@ def _tolerances(flow: Flow, last: _Search, quiet: Array) -> dict[str, Array]:
         "rtol": jnp.clip(rtol, smallest_rtol(last.y.dtype), flow.rtol),
         "atol": jnp.where(quiet, fine, jnp.minimum(allowed, flow.atol)),
     }
+
+
+def _after_failure(flow: Flow, last: _Search, status: Array) -> _Search:
+    """The search after a span that failed. If our tolerances may be why, it has one more try."""
+    # No step meets a fine tolerance where f jumps, so the user's is tried.
+    jumps = (status == Status.STEP_TOO_SMALL.value) & jnp.isfinite(last.motion).any()
+    # Steps that run out with no oscillation to follow may be chasing rounding, so allow for it.
+    resolution = _resolution(flow, last.y, last.peak)
+    idle = (last.steps < _FEW_STEPS) | (last.motion.max() < 8 * resolution.max())
+    stalls = (status == Status.MAX_STEPS.value) & idle & (last.fine < resolution).any()
+    return last._replace(
+        motion=jnp.where(jumps, jnp.inf, last.motion),
+        fine=last.fine + resolution,
+        status=jnp.where(jumps | stalls, _RUNNING, status),
+    )
 
 
 def _first_span(system: System, flow: Flow) -> Array:

@@ -100,6 +100,19 @@ def test_the_steps_do_not_damp_an_oscillation_of_any_size(x64, centre, dtype):
 
 
 @pytest.mark.slow
+def test_rounding_does_not_stall_stiff_networks_in_float32():
+    tau, rng = np.logspace(-4, 1, 16, dtype=np.float32), np.random.default_rng(0)
+
+    def f(t, y, args):
+        return (jnp.tanh(args[0] @ y + args[1]) - y) / tau
+
+    for _ in range(200):
+        weight, bias = np.float32(rng.normal(size=(16, 16)) / 5), np.float32(rng.normal(size=16))
+        y = np.float64(jc.steady_state(f, np.zeros(16, np.float32), (weight, bias)).y)
+        assert_allclose(y, np.tanh(weight @ y + bias), atol=1e-6)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("amplitude", [1e-4, 1e-2, 1])
 def test_many_steps_at_a_loose_tolerance_do_not_damp_an_oscillation(x64, amplitude):
     def f(t, y, args):
