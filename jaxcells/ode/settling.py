@@ -151,8 +151,6 @@ def _solve_from(
     def jac(t: Array, change: Array, _: None) -> Array:
         return equation.bind(flow.constants).jacobian(t, anchor + change).matrix()
 
-    usual = {"rtol": flow.rtol, "atol": flow.atol, "stops": flow.stops, "max_steps": plan.max_steps}
-    given = {**usual, **given}
     return solve(
         f,
         y - anchor,
@@ -181,8 +179,9 @@ def _search(plan: Plan, flow: Flow) -> _Search:
         # One step over very many periods removes an oscillation, and its error estimate with it.
         # But short steps stay short where the estimate is all rounding.
         dt0 = span / jnp.maximum(last.steps / 16, 4)
-        tolerances = _tolerances(flow, last, quiet)
-        solution = _solve_from(plan, flow, anchor, last.y, ts, dt0=dt0, **tolerances)
+        given = {"dt0": dt0, "stops": flow.stops, "max_steps": plan.max_steps}
+        given |= _tolerances(flow, last, quiet)
+        solution = _solve_from(plan, flow, anchor, last.y, ts, **given)
         t, y = ts[1], _consistent(system, flow, ts[1], anchor + solution.ys[-1])
 
         step, noise = _euler_step(system, flow, t, y, span, last.peak)
@@ -371,6 +370,8 @@ def _solve_again(plan: Plan, flow: Flow, found: _Search) -> tuple[Array, Array]:
         jnp.zeros_like(found.y),
         flow.y0,
         jnp.stack([0 * end, end]),
+        rtol=flow.rtol,
+        atol=flow.atol,
         stops=jnp.concatenate([flow.stops, guides]),
         max_steps=4 * plan.max_steps + _GUIDES,
         dt0=flow.dt0,
