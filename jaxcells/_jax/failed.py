@@ -1,0 +1,44 @@
+"""Results that have failed, and their derivatives."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcells._jax.slopes import times
+from jaxcells._jax.values import PyTree, is_inexact
+
+
+def failed_unless(
+    ok: Array | None, results: PyTree, *, shared: PyTree = (), own: PyTree = ()
+) -> PyTree:
+    """`results`, with NaN in each floating leaf where `ok` is false. None counts as all true.
+
+    Every derivative of a failed entry is NaN too, but a tangent or cotangent of 0 gives 0. So a
+    failure that is masked out spoils nothing, provided that it was computed from finite values.
+
+    What was computed in a failure's place may not depend on the inputs at all, so name them: `own`
+    for those that begin with the axes of `ok`, as `results` do, and `shared` for the others.
+    """
+    if ok is None:
+        return results
+    cause = jnp.zeros_like(ok, jnp.float32)
+    for inputs, rank in ((shared, 0), (own, ok.ndim)):
+        for leaf in map(_nan, filter(is_inexact, jax.tree.leaves(inputs))):
+            cause += leaf.real.sum(range(rank, leaf.ndim)).astype(cause.dtype)
+
+    def one(leaf: Array) -> Array:
+        axes = range(ok.ndim, leaf.ndim)
+        failed = _nan(leaf + jnp.expand_dims(cause, axes).astype(leaf.dtype))
+        # On an explicit mesh, `where` wants all three sharded alike. Adding −0 changes no value.
+        good = jnp.expand_dims(ok, axes) | jnp.zeros_like(failed, bool)
+        return jnp.where(good, leaf + jnp.full_like(failed, -0.0), failed)
+
+    return jax.tree.map(lambda leaf: one(leaf) if is_inexact(leaf) else leaf, results)
+
+
+@jax.custom_jvp
+def _nan(x: Array) -> Array:
+    return jnp.full_like(x, jnp.nan)
+
+
+_nan.defjvps(lambda tangent, nan, x: times(nan, tangent))
