@@ -133,11 +133,15 @@ def test_random_weights_and_states_match_the_reference_evaluator(kind, options):
 
 
 # The reference evaluator ignores sequence_lens, and lacks these activations.
-@pytest.mark.parametrize("kind", GATES)
-def test_lengths_match_onnxruntime(kind):
-    lengths = np.array([5, 1, 3, 2], np.int32)
-    options = {"direction": "bidirectional", "sequence_lens": lengths}
-    model, feeds = build(kind, feeds=["sequence_lens"], **options)
+@pytest.mark.parametrize(
+    ("kind", "direction", "states"),
+    [("RNN", "bidirectional", ()), ("GRU", "reverse", ()), ("LSTM", "bidirectional", ROLES[5:7])],
+)
+def test_lengths_match_onnxruntime_down_to_zero(kind, direction, states):
+    state = np.tile(random(1 + (direction == "bidirectional"), 1, HIDDEN), (1, BATCH, 1))
+    options = {"direction": direction, "sequence_lens": np.array([5, 1, 0, 2], np.int32)}
+    options |= dict.fromkeys(states or ["initial_h"], state)  # a constant, unless it is fed
+    model, feeds = build(kind, feeds=["sequence_lens", *states], **options)
     assert_all_close(run(model, feeds), runtime(model, feeds))
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import jaxcells as jc
 from jaxcells.interop.onnx import from_onnx
+from jaxcells.interop.onnx.layers import ONNXBidirectional
 from jaxcells.interop.torch import from_torch
 from jaxcells.testing.trial import quick_jit
 from tests.interop.onnx_helpers import (
@@ -117,7 +118,7 @@ ACCEPTED = {
 def test_other_spellings_give_the_same_layer(changes):
     cells = (jc.GRUCell(size, HIDDEN, reset_after=False) for size in (FEATURES, 2 * HIDDEN))
     layer, params = from_onnx(stack(**changes))
-    assert layer == jc.Chain(*map(jc.Bidirectional, cells))
+    assert layer == jc.Chain(*map(ONNXBidirectional, cells))
     jax.tree.map(np.testing.assert_array_equal, params, from_onnx(stack())[1])
 
 

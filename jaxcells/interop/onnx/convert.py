@@ -8,7 +8,8 @@ from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params
 from jaxcells.interop.onnx.cells import cell_and_params
 from jaxcells.interop.onnx.graph import stacked_nodes
-from jaxcells.interop.onnx.node import Node
+from jaxcells.interop.onnx.layers import ONNXBidirectional, ONNXRecurrence
+from jaxcells.interop.onnx.node import STATES, Node
 from jaxcells.interop.onnx.search import Found, chosen, recurrent_nodes
 from jaxcells.interop.onnx.single import single_node
 from jaxcells.layers.bidirectional import Bidirectional
@@ -95,8 +96,14 @@ def _whole(model: Any, found: list[Found]) -> list[tuple[Node, dict[str, Any]]]:
 
 def _layer(node: Node, constants: dict[str, Any]) -> tuple[Layer, Params]:
     cell, params = cell_and_params(node, constants, 0)
+    # From a first state of zeros, the plain layers give zeros at length 0 too.
+    given = [role for role in STATES if role in node.inputs]
+    starts_elsewhere = any(role not in constants or constants[role].any() for role in given)
+    zeroes = starts_elsewhere and "sequence_lens" in node.inputs
     if node.directions == 1:
-        return Recurrence(cell, reverse=node.direction == "reverse"), params
+        reverse = node.direction == "reverse"
+        return (ONNXRecurrence if zeroes else Recurrence)(cell, reverse=reverse), params
     backward, backward_params = cell_and_params(node, constants, 1)
-    layer = Bidirectional(cell, None if backward == cell else backward)
+    kind = ONNXBidirectional if zeroes else Bidirectional
+    layer = kind(cell, None if backward == cell else backward)
     return layer, {"forward": params, "backward": backward_params}
