@@ -34,6 +34,7 @@ from jaxcells.continuous.relaxation import Relaxation
 from jaxcells.core.cell import Cell
 from jaxcells.core.layer import Layer, setup
 from jaxcells.core.mapping import PerSample
+from jaxcells.core.wrapper import Wrapper
 from jaxcells.layers.bidirectional import Bidirectional
 from jaxcells.layers.chain import Chain
 from jaxcells.layers.dense import Dense
@@ -42,6 +43,7 @@ from jaxcells.layers.layer_norm import LayerNorm
 from jaxcells.layers.mixed_precision import MixedPrecision
 from jaxcells.layers.recurrence import Recurrence
 from jaxcells.layers.reset import reset_state
+from jaxcells.layers.residual import Residual
 from jaxcells.layers.rollout import rollout
 from jaxcells.linalg.jacobian import jacobian
 from jaxcells.linalg.kron import kron_matvec
@@ -106,6 +108,7 @@ __all__ = [
     "RNNCell",
     "Recurrence",
     "Relaxation",
+    "Residual",
     "Rodas4",
     "Rodas5P",
     "Rosenbrock23",
@@ -114,6 +117,7 @@ __all__ = [
     "SolveError",
     "Status",
     "Tsit5",
+    "Wrapper",
     "fixed_points",
     "jacobian",
     "kron_matvec",

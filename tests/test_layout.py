@@ -76,7 +76,7 @@ def test_one_folder_leans_on_the_insides_of_jax():
 
 
 def test_layers_use_no_private_method_of_a_cell():
-    """They may use the hooks that every `Layer` has, and what they define themselves."""
+    """They may use the description that every `Layer` has, and what they define themselves."""
     nodes = list(nodes_of("layers"))
     own = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     of_cells = {
@@ -94,7 +94,7 @@ def test_layers_use_no_private_method_of_a_cell():
         if isinstance(node, ast.Attribute)
         and node.attr.startswith("_")
         and node.attr not in allowed
-        and ast.unparse(node.value) not in ("self", "type(self)")
+        and ast.unparse(node.value) not in ("self", "type(self)", "super()")
         and not node.attr.endswith("__")
     }
 

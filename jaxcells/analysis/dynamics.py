@@ -9,12 +9,11 @@ from jax import Array
 from jaxcells._jax.values import is_inexact
 from jaxcells.continuous.field import Field
 from jaxcells.core.calling import compiled
-from jaxcells.core.layer import Layer
+from jaxcells.core.layer import Layer, filled_in
 from jaxcells.core.placement import common_dtype, widened
 from jaxcells.core.stateful import input_for
 from jaxcells.core.types import Params, PyTree, State
 from jaxcells.layers.checks import check_cell
-from jaxcells.layers.container import filled_in
 
 System: TypeAlias = Layer | Field
 
@@ -40,7 +39,7 @@ def start(
 ) -> tuple[State, Array]:
     """The checked, concrete state and the input, with the same batch axes."""
     x = input_for(cell, params, filled_in(state, jax.eval_shape(cell.init_state, params)), x)
-    state = cell._start(params, state, x, **context)
+    state = cell._description.start(params, state, x, **context)
     if not any(map(is_inexact, jax.tree.leaves(state))):
         raise TypeError(f"Expected a cell or a field with a floating state, got {cell!r}.")
     return state, x
@@ -48,10 +47,10 @@ def start(
 
 def rank_of(cell: System, x: PyTree) -> int:
     """The number of axes before those of one input."""
-    return len(cell._input_spec().axes(x))
+    return len(cell._description.input.axes(x))
 
 
 def at_least_float32(cell: System, params: Params, x: PyTree) -> PyTree:
     """`x` in a dtype that makes a call run in float32 or wider."""
     x = jax.tree.map(jnp.asarray, x)
-    return cell._input_spec().converted(x, widened(common_dtype(params, x)))
+    return cell._description.input.converted(x, widened(common_dtype(params, x)))

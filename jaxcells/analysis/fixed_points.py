@@ -68,7 +68,7 @@ def fixed_points(
     """
     check_system("fixed_points", cell)
     _check_concrete((params, guesses, x, context))
-    if cell._input_spec().checked_axes("fixed_points", x):
+    if cell._description.input.checked_axes("fixed_points", x):
         raise ValueError(
             f"fixed_points: expected one x of shape (input_size,), got {jax.tree.map(np.shape, x)}."
         )

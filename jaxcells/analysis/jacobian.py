@@ -39,7 +39,7 @@ def state_jacobian(cell: System, params: Params, state: State, x: Array, **conte
         True
     """
     check_system("state_jacobian", cell)
-    cell._input_spec().checked_axes("state_jacobian", x)
+    cell._description.input.checked_axes("state_jacobian", x)
     return _state_jacobian(cell, params, state, x, **checked_context(cell, context))
 
 
@@ -57,7 +57,7 @@ def _state_jacobian(cell: System, params: Params, state: State, x: Array, **cont
 
 def _closed_form(cell: System, params: Params, state: State, x: Array) -> Array | None:
     # A closed form is given no context, so it cannot speak for a cell that takes one.
-    if not isinstance(cell, Cell | Field) or cell._keywords():
+    if not isinstance(cell, Cell | Field) or cell._description.keywords:
         return None
 
     def one(params: Params, state: State, x: Array) -> Array | None:

@@ -61,7 +61,7 @@ def lyapunov_exponents(
         True
     """
     check_system(_NAME, cell)
-    if not cell._input_spec().checked_axes(_NAME, xs, "xs", "*batch, T")[-1]:
+    if not cell._description.input.checked_axes(_NAME, xs, "xs", "*batch, T")[-1]:
         raise ValueError(
             f"{_NAME}: expected xs of shape (*batch, T, input_size) with T ≥ 1, "
             f"got {jax.tree.map(np.shape, xs)}."
@@ -71,7 +71,7 @@ def lyapunov_exponents(
     axis = rank_of(cell, xs) - 1
     xs = jax.tree.map(lambda x: jnp.moveaxis(x, axis, 0), at_least_float32(cell, params, xs))
     state, first = start(cell, params, state, jax.tree.map(lambda x: x[0], xs), **context)
-    batch = cell._input_spec().axes(first)
+    batch = cell._description.input.axes(first)
     if isinstance(cell, Field):
         context["dt"] = checked_array(_NAME, "dt", 1.0 if dt is None else dt, "iuf", (), batch)
         if (dt := concrete_or_none(context["dt"])) is not None and not (
@@ -157,7 +157,7 @@ def _flow(
 
     def motion(fraction: Array, y: tuple[Array, Array, Array], _: None) -> tuple[Array, ...]:
         vector, q, _growth = y
-        time = {"t": t + (index + fraction) * dt} if "t" in field._keywords() else {}
+        time = {"t": t + (index + fraction) * dt} if "t" in field._description.keywords else {}
         slope, moved = Coordinates(coordinates.at(vector), 0).push(
             lambda s: field.derivative(params, s, x, **context, **time), q
         )

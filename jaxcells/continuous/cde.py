@@ -14,7 +14,8 @@ from jaxcells.continuous.drift import check_drift
 from jaxcells.continuous.solving import Options, SolvingCell, flow, frozen_options
 from jaxcells.core.calling import context_for
 from jaxcells.core.checks import check_choice, check_count, check_shape
-from jaxcells.core.layer import Layer
+from jaxcells.core.description import Description
+from jaxcells.core.layer import Component, Layer
 from jaxcells.core.placement import select
 from jaxcells.core.types import DType, Params
 from jaxcells.layers.dense import Dense
@@ -151,11 +152,13 @@ class CDECell(SolvingCell):
     def _initial(self) -> Dense:
         return Dense(self.input_size, self.hidden_size)
 
-    def _keywords(self) -> frozenset[str]:
-        return self._layer._keywords() - {"t"} | {"dt"}
+    @property
+    def _inner(self) -> list[Component]:
+        return [self._layer]
 
-    def _dropped_input(self) -> float:
-        return math.nan  # The path stands still. A leap to 0 could take the solver many steps.
+    def _described(self, inner: list[Description]) -> Description:
+        # With NaN the path stands still. A leap to 0 could take the solver many steps.
+        return dataclasses.replace(super()._described(inner), filler=math.nan)
 
 
 def _product(matrix: Array, vector: Array) -> Array:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.calling import checked_context, compiled, keywords_of
+from jaxcells.core.calling import check_given, checked_context, compiled
 from jaxcells.core.checks import check_array
 from jaxcells.core.inputs import InputSpec
 from jaxcells.core.placement import common_dtype
@@ -37,6 +37,8 @@ class Field(Stateful):
         [3. 6.]
     """
 
+    _entries = ("derivative",)
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         wrap_written(cls, "derivative", _for_batches)
@@ -44,9 +46,6 @@ class Field(Stateful):
     @abstractmethod
     def derivative(self, params: Params, state: State, x: Array) -> State:
         """The rate of change of the state, for `x` of shape `(*batch, input_size)`."""
-
-    def _keywords(self) -> frozenset[str]:
-        return keywords_of(type(self).derivative)
 
     def _jacobian(self, params: Params, state: State, x: Array) -> Any:
         """∂(derivative)/∂(state) of one sample as a `UnitJacobian`; None without a closed form."""
@@ -63,7 +62,7 @@ def _for_batches(written: Callable[..., State]) -> Callable[..., State]:
 
     @functools.wraps(written)
     def derivative(self: Field, params: Params, state: State, x: Array, **context: Any) -> State:
-        self._check_given(params, x)
+        check_given(self, params, x)
         return call(self, params, state, x, **checked_context(self, context))
 
     return derivative
@@ -91,7 +90,7 @@ def ode_function(
     """
     check_field("ode_function", field)
     if x is not None and not callable(x):
-        for part in field._input_spec().structure.flatten_up_to(x):
+        for part in field._description.input.structure.flatten_up_to(x):
             check_array("ode_function", "x", part)
     return FieldFunction(field, x, {})
 
@@ -116,16 +115,16 @@ class FieldFunction(StructuredFunction):
     context: dict[str, Any]
 
     def __call__(self, t: Array, y: State, args: Params) -> State:
-        time = {"t": t} if "t" in self.field._keywords() else {}
+        time = {"t": t} if "t" in self.field._description.keywords else {}
         return self.field.derivative(args, y, self._input(t, y, args), **self.context, **time)
 
     def jacobian(self, t: Array, y: State, args: Params) -> Any:
         x = self._input(t, y, args)
-        batched = self.field._input_spec().axes(x)
+        batched = self.field._description.input.axes(x)
         return None if batched else self.field._jacobian(*self.field._prepare(args, y, x))
 
     def _input(self, t: Array, state: State, params: Params) -> Array:
-        spec = self.field._input_spec()
+        spec = self.field._description.input
         if self.x is None:
             x = InputSpec.of(self.field, self.field.input_size).full(0, common_dtype(params))
         else:

@@ -11,9 +11,9 @@ from jax import Array
 
 from jaxcells._jax.values import is_traced
 from jaxcells.continuous.drift import check_drift, drift_function
-from jaxcells.continuous.solving import Options, first_failure, flow, frozen_options
-from jaxcells.core.inputs import InputSpec
-from jaxcells.core.layer import Layer
+from jaxcells.continuous.solving import Options, first_failure, flow, frozen_options, giving_time
+from jaxcells.core.description import Description
+from jaxcells.core.layer import Component, Layer
 from jaxcells.core.mapping import over_axes, shared_and_own
 from jaxcells.core.static import frozen_tree
 from jaxcells.core.types import DType, Params
@@ -71,12 +71,12 @@ class NeuralODE(Stateless):
 
     def _call(self, params: Params, x: Array, **context: Any) -> Array:
         # Not compiled as a whole, so that concrete times keep all their digits and can raise.
-        self._input_spec().checked_axes(self, x)
+        self._description.input.checked_axes(self, x)
         return self._checked_apply(params, jnp.asarray(x), **context)
 
     def _apply(self, params: Params, x: Array, *, ts: Any = None, **context: Any) -> Array:
         ts = self.ts if ts is None else _check_times(ts)
-        samples = self._input_spec().samples(x)
+        samples = self._description.input.samples(x)
         shared, own = shared_and_own(self, context, samples)
 
         def one(x: Array, own: dict[str, Array]) -> Array:
@@ -88,11 +88,15 @@ class NeuralODE(Stateless):
             one(*jax.tree.map(lambda leaf: leaf[index], (x, own)))  # Alone, it raises.
         return y
 
-    def _input_spec(self) -> InputSpec:
-        return as_layer(self, self.layer)._input_spec().of_any_sizes()
+    @property
+    def _inner(self) -> list[Component]:
+        return [as_layer(self, self.layer)]
 
-    def _keywords(self) -> frozenset[str]:
-        return as_layer(self, self.layer)._keywords() - {"t"} | {"ts"}
+    def _described(self, inner: list[Description]) -> Description:
+        spec = inner[0].input.of_any_sizes()
+        usual = giving_time(super()._described(inner))
+        stepwise = usual.stepwise and all(len(part.shape) <= 1 for part in spec.parts)
+        return dataclasses.replace(usual, input=spec, stepwise=stepwise)
 
 
 def _check_times(ts: Any) -> Any:

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxcells.continuous.field import Field, FieldFunction, check_field
 from jaxcells.continuous.solving import Options, SolvingCell, frozen_options
+from jaxcells.core.description import Description
 from jaxcells.core.types import DType, Params, State
 from jaxcells.layers.hidden import hidden_of
 
@@ -62,11 +63,5 @@ class ODECell(SolvingCell):
         state = self._flow(FieldFunction(self.field, x, context), state, dt, params)
         return hidden_of(state), state
 
-    def _keywords(self) -> frozenset[str]:
-        return self.field._keywords() - {"t"} | {"dt"}
-
-    def _needs_t0(self) -> bool:
-        return True
-
-    def _setup_state(self, params: Params) -> State:
-        return self.field._setup_state(params)
+    def _described(self, inner: list[Description]) -> Description:
+        return dataclasses.replace(super()._described(inner), needs_t0=True)

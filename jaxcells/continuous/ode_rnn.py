@@ -11,7 +11,8 @@ from jax import Array
 from jaxcells.continuous.drift import check_drift, drift_function
 from jaxcells.continuous.solving import Options, SolvingCell, frozen_options
 from jaxcells.core.checks import check_flag
-from jaxcells.core.layer import Layer
+from jaxcells.core.description import Description
+from jaxcells.core.layer import Component, Layer
 from jaxcells.core.placement import filled_unless
 from jaxcells.core.types import DType, Params, State
 from jaxcells.layers.checks import check_sized_cell
@@ -116,14 +117,14 @@ class ODERNNCell(SolvingCell):
     def _drift(self) -> Layer:
         return as_layer(self, self.drift)
 
-    def _keywords(self) -> frozenset[str]:
-        return self._drift._keywords() - {"t"} | self.cell._keywords() | {"dt"}
+    @property
+    def _inner(self) -> list[Component]:
+        return [self.cell, self._drift]
 
-    def _needs_t0(self) -> bool:
-        return self.cell._needs_t0()
-
-    def _setup_state(self, params: Params) -> State:
-        return self.cell._setup_state(params["cell"])
+    def _described(self, inner: list[Description]) -> Description:
+        usual = super()._described(inner)
+        own_time = inner[0].keywords.named & {"t"}
+        return dataclasses.replace(usual, keywords=usual.keywords.changed(add=own_time))
 
 
 def _is_sound(state: State) -> Array:

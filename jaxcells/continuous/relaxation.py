@@ -13,6 +13,7 @@ from jaxcells._jax.values import is_traced
 from jaxcells.continuous.field import Field
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_flag, check_shape, leaf_shapes, same_structure
+from jaxcells.core.description import Description
 from jaxcells.core.layer import Layer
 from jaxcells.core.placement import real_dtype, widened
 from jaxcells.core.static import frozen_tree, thawed_tree
@@ -94,11 +95,10 @@ class Relaxation(Field):
         jacobian = self.cell._jacobian(params.get("cell", {}), state, x)
         return jacobian and jacobian.relaxed(self._rates(params, state))
 
-    def _keywords(self) -> frozenset[str]:
-        return self.cell._keywords() - {"dt"}
-
-    def _setup_state(self, params: Params) -> State:
-        return self.cell._setup_state(params["cell"])
+    def _described(self, inner: list[Description]) -> Description:
+        usual = super()._described(inner)
+        keywords = usual.keywords.changed(remove=("dt",))  # The cell takes steps of 1.
+        return dataclasses.replace(usual, keywords=keywords)
 
     def _rates(self, params: Params, state: State) -> list[Array]:
         """1/τ for each leaf of the state."""

@@ -1,5 +1,6 @@
 """What the layers that call the solver share."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from jaxcells._jax.values import concrete_or_none, is_traced
 from jaxcells.cells.timed import TimedCell
 from jaxcells.core.calling import checked_context
 from jaxcells.core.checks import name_of
+from jaxcells.core.description import Description
 from jaxcells.core.mapping import PerSample, shared_and_own
 from jaxcells.core.placement import widened
 from jaxcells.core.stateful import prepared_dtype
@@ -58,6 +60,11 @@ def first_failure(result: Array, rank: int, options: Options) -> tuple[int, ...]
     return tuple(np.argwhere(values)[0][:rank].tolist())
 
 
+def giving_time(description: Description) -> Description:
+    """That of a layer whose solver tells the right-hand side its `t`, so that no caller may."""
+    return dataclasses.replace(description, keywords=description.keywords.changed(remove=("t",)))
+
+
 class SolvingCell(TimedCell):
     """A timed cell that solves an ODE for each sample."""
 
@@ -68,7 +75,7 @@ class SolvingCell(TimedCell):
     ) -> tuple[Array, State]:
         """Take one step of duration `dt` (default 1); return `(y, state)`."""
         y, after = super().__call__(params, state, x, **context)
-        spec = self._input_spec()
+        spec = self._description.input
         if (index := first_failure(y, len(spec.axes(x)), self.solve_options)) is not None:
             # A compiled batch cannot raise, so run that sample on its own to hear why it failed.
             params, state, x = self._prepare(params, state, jax.tree.map(jnp.asarray, x))
@@ -79,6 +86,9 @@ class SolvingCell(TimedCell):
             state, x, own = jax.tree.map(lambda leaf: leaf[index], (state, x, own))
             self.step(params, state, x, **shared, **own)
         return y, after
+
+    def _described(self, inner: list[Description]) -> Description:
+        return giving_time(super()._described(inner))
 
     def _as_time(self, time: Any, dtype: DType) -> Array:
         return super()._as_time(time, widened(dtype))

@@ -1,43 +1,52 @@
-"""Calling a layer or a field: the keywords that it takes, and compiling its methods."""
+"""Calling a layer or a field: checking what it is given, and compiling its methods."""
 
 import functools
-import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
+from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.checks import name_of
 from jaxcells.core.contents import contents
+from jaxcells.core.keywords import Context
 from jaxcells.core.mapping import PerSample
+from jaxcells.core.types import Params, PyTree
+
+if TYPE_CHECKING:
+    from jaxcells.core.layer import Component
 
 
-@functools.cache
-def keywords_of(method: Callable[..., Any]) -> frozenset[str]:
-    """The keyword-only parameters of a function."""
-    parameters = inspect.signature(method).parameters.values()
-    return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-
-
-def context_for(component: Any, context: dict[str, Any]) -> dict[str, Any]:
+def context_for(component: "Component", context: Context) -> Context:
     """The part of `context` that `component` takes. None counts as not given."""
-    taken = component._keywords()
-    return {name: value for name, value in context.items() if name in taken and value is not None}
+    return component._description.keywords.taken(component, context) if context else {}
 
 
-def checked_context(component: Any, context: dict[str, Any]) -> dict[str, Any]:
-    """`context_for`, refusing any keyword but `key` that nothing takes."""
-    taken = component._keywords()
-    for name, value in context.items():
-        if name not in taken and name != "key" and value is not None:
-            expected = f"only {', '.join(sorted(taken))}" if taken else "no keywords"
-            raise TypeError(f"{component!r} got the keyword {name!r}, but takes {expected}.")
-        if name in ("dt", "t", "key") and isinstance(value, PerSample):
+def checked_context(component: "Component", context: Context) -> Context:
+    """`context_for`, refusing any keyword but `key` that nothing takes, and a bad concrete `dt`."""
+    if not context:
+        return {}
+    description = component._description
+    for name in ("dt", "t", "key"):
+        if isinstance(context.get(name), PerSample):
             raise TypeError(
                 f"{name_of(component)}: got {name} as a PerSample; expected it unmarked, since "
                 "each sample gets its own anyway."
             )
-    return context_for(component, context)
+    dt = concrete_or_none(context.get("dt")) if description.refuses_negative_dt else None
+    # Other dtypes than real numbers are refused where `dt` is converted.
+    if dt is not None and dt.dtype.kind in "ifV" and not (dt >= 0).all():
+        raise ValueError(f"{name_of(component)}: expected dt to be 0 or more, got {dt}.")
+    return description.keywords.checked(component, context)
+
+
+def check_given(component: "Component", params: Params, x: PyTree) -> None:
+    """Check what `jit` would hide: that `x` is made of arrays, and that no integer is lost."""
+    if not (isinstance(x, jax.Array | np.ndarray) and x.dtype.kind == "f"):
+        spec = component._description.input
+        spec.checked_axes(component, x)
+        spec.check_integers(component, params, x)
 
 
 def split_flags(context: dict[str, Any]) -> tuple[tuple[tuple[str, Any], ...], dict[str, Any]]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells._jax.meshes import with_auto_axes
-from jaxcells.core.calling import checked_context, compiled, keywords_of
+from jaxcells.core.calling import check_given, checked_context, compiled
 from jaxcells.core.checks import name_of
 from jaxcells.core.layer import Layer
 from jaxcells.core.mapping import key_for_shard, over_axes
@@ -35,7 +35,7 @@ class Cell(Stateful, Layer):
     `input_size` is a number of features, a shape, or a pytree of `jax.ShapeDtypeStruct`, in which
     integers and booleans stay so. Each part of `x` has the batch axes before its own.
 
-    Keyword-only parameters of `step` are the cell's context. `dt` (default 1), `t`, `key` and a
+    The keywords of `step` are its context, as for a `Layer`. `dt` (default 1), `t`, `key` and a
     keyword marked `PerSample` arrive as the sample's own; any other arrives as the caller gave it.
 
     Example:
@@ -50,6 +50,8 @@ class Cell(Stateful, Layer):
         [0. 1. 2. 3. 4.] [5. 5.]
     """
 
+    _entries = "__call__", "step"
+
     @abstractmethod
     def step(self, params: Params, state: State, x: Array) -> tuple[Array, State]:
         """Return the output and the new state of one sample."""
@@ -58,7 +60,7 @@ class Cell(Stateful, Layer):
         self, params: Params, state: State, x: PyTree, **context: Any
     ) -> tuple[Array, State]:
         """Take one step on `x` of shape `(*batch, input_size)`; return `(y, state)`."""
-        self._check_given(params, x)
+        check_given(self, params, x)
         return self._call(params, state, x, **checked_context(self, context))
 
     @compiled
@@ -77,9 +79,6 @@ class Cell(Stateful, Layer):
             )
         y = cast(result[0], prepared_dtype(params, state, x))
         return y, self._like_state("step", result[1], state)
-
-    def _keywords(self) -> frozenset[str]:
-        return keywords_of(type(self).step)
 
     def _jacobian(self, params: Params, state: State, x: Array) -> Any:
         """∂(new state)/∂(state) of one sample as a `UnitJacobian`; None without a closed form."""
@@ -108,7 +107,7 @@ def computes_as(cell: Any, base: Any) -> bool:
 def closed_form_diagonal(cell: Layer, params: Params, state: State, x: Array) -> Array | None:
     """The diagonal of ∂(new state)/∂(state) for each sample; None without a closed form."""
     # A closed form is given no context, so it cannot speak for a cell that takes one.
-    if not isinstance(cell, Cell) or cell._keywords():
+    if not isinstance(cell, Cell) or cell._description.keywords:
         return None
     return cell._each_sample(cell._jacobian_diagonal, *cell._prepare(params, state, x), {})
 
@@ -123,7 +122,7 @@ def sequence_form(
     cell: Cell, params: Params, state: State, xs: PyTree, breaks: Breaks
 ) -> tuple[Array, State]:
     """All steps of such a cell. `xs`, the outputs and the masks begin with `(T, *batch)`."""
-    spec, first = cell._input_spec(), jax.tree.map(lambda leaf: leaf[0], xs)
+    spec, first = cell._description.input, jax.tree.map(lambda leaf: leaf[0], xs)
     params, state, first = cell._prepare(params, state, first)
     dtype, samples = prepared_dtype(params, state, first), spec.samples(first)
     rank = samples.ndim

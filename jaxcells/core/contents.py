@@ -31,6 +31,11 @@ class _Same:
         return id(self.value)
 
 
+def is_ours(code: type | Callable[..., object]) -> bool:
+    """Whether a class or a function is this library's."""
+    return code.__module__.partition(".")[0] == "jaxcells"
+
+
 def contents(value: Any) -> Hashable:
     """A hashable copy of all that can be reached from `value` through attributes and items.
 

@@ -1,26 +1,42 @@
 """The layer protocol and `setup`."""
 
 import dataclasses
+import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
+from numbers import Number
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells.core.calling import keywords_of
-from jaxcells.core.checks import check_params, check_representable, hint_for, leaf_shapes, name_of
+from jaxcells.core.checks import (
+    check_params,
+    check_representable,
+    hint_for,
+    leaf_shapes,
+    name_of,
+    same_structure,
+)
 from jaxcells.core.contents import cached_by_contents, contents
+from jaxcells.core.description import Description, is_trained, without_trained
 from jaxcells.core.inputs import InputSpec
+from jaxcells.core.keywords import Keywords
 from jaxcells.core.pickling import packed, unpacked, with_defaults
+from jaxcells.core.placement import filled_unless, place
 from jaxcells.core.types import DType, Params, PyTree, Shape, State
+
+_LONG = 8  # A longer tuple that ends in a number is taken for an array, and is not searched.
 
 
 class Component(ABC):
     """What layers and fields share: a hashable description that makes params and a state."""
+
+    _entries: ClassVar[tuple[str, ...]] = ("__call__",)  # the methods that a call runs through
+    _checks_input: ClassVar[bool] = False  # whether `input_size` is required of x
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -38,31 +54,31 @@ class Component(ABC):
         """The initial state: of one sample, or batched and placed like `x` if that is given."""
         return None
 
-    def _input_spec(self) -> InputSpec:
-        """One sample's input at one step: what `input_size` says, or else any vector."""
-        return InputSpec.of(self, getattr(self, "input_size", None))
+    @property
+    def _inner(self) -> list["Component"]:
+        """The layers and fields that it calls: those among its attributes."""
+        return list(_among(vars(self).values()))
 
-    def _check_given(self, params: Params, x: PyTree) -> None:
-        """Check what `jit` would hide: that `x` is made of arrays, and that no integer is lost."""
-        if not (isinstance(x, jax.Array | np.ndarray) and x.dtype.kind == "f"):
-            self._input_spec().checked_axes(self, x)
-            self._input_spec().check_integers(self, params, x)
+    @property
+    def _description(self) -> Description:
+        return self._described([part._description for part in self._inner])
 
-    def _keywords(self) -> frozenset[str]:
-        """The context keywords that a call takes."""
-        return frozenset()
-
-    def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
-        """The state that a call on `x` starts from, of the very type that the call returns."""
-        return self.init_state(params, x) if state is None else state
-
-    def _start_without_input(self, params: Params) -> State:
-        """One sample's initial state, with NaN in whatever would depend on the input."""
-        return self.init_state(params)
-
-    def _setup_state(self, params: Params) -> State:
-        """The state that `setup` returns: None where a copy would go stale in training."""
-        return None if getattr(self, "train_state", False) else self.init_state(params)
+    def _described(self, inner: list[Description]) -> Description:
+        """What holds whatever it does with those inside it. A subclass adds what it knows."""
+        # A layer that looks at the whole batch may count in its `input_size` what it adds to x.
+        spec = InputSpec.of(self, getattr(self, "input_size", None))
+        return Description(
+            input=spec.of_any_sizes() if spec.is_vector and not self._checks_input else spec,
+            keywords=Keywords.of(type(self), self._entries, [part.keywords for part in inner]),
+            start=functools.partial(_start, self),
+            start_without_input=functools.partial(_start_without_input, self),
+            trained=getattr(self, "train_state", False)
+            or any(is_trained(p.trained) for p in inner),
+            needs_t0=any(part.needs_t0 for part in inner),
+            refuses_negative_dt=any(part.refuses_negative_dt for part in inner),
+            filler=0,
+            time_major=bool(getattr(self, "time_major", any(part.time_major for part in inner))),
+        )
 
     def _check_params(self, params: Params) -> None:
         check_params(self, params, _param_shapes(self))
@@ -97,8 +113,9 @@ class Layer(Component):
 
     A layer holds no arrays, so it can be given to `jax.jit`, as the function or as a static
     argument. Subclasses write `init`, `__call__` and, if they have a state, `init_state`.
-    The keyword-only parameters of `__call__` are the context that containers hand to the layer.
-    To write a recurrent cell, subclass `Cell` instead.
+    Containers hand a layer the keywords that its `__call__` names. A `**context` also gets those
+    that the layers among its fields take; with no such field, all of the call's.
+    To write a recurrent cell, subclass `Cell`; for a layer around one other, `Wrapper`.
 
     Example:
         >>> class Scale(jc.Layer):
@@ -114,20 +131,6 @@ class Layer(Component):
     @abstractmethod
     def __call__(self, params: Params, state: State, x: Array, **context: Any) -> tuple[Any, State]:
         """Return the output and the new state. `state=None` starts from the initial state."""
-
-    def _keywords(self) -> frozenset[str]:
-        return keywords_of(type(self).__call__)
-
-    def _needs_t0(self) -> bool:
-        """Whether a step with `dt = 0` would discard its input."""
-        return False
-
-    def _dropped_input(self) -> float:
-        """What a dropped step, whose results are discarded, is given in place of its input."""
-        return 0
-
-    def _check_dt(self, dt: Any) -> None:
-        """Refuse a concrete `dt` that the layer cannot take."""
 
 
 def setup(key: Array, layer: Component, dtype: DType = jnp.float32) -> tuple[Params, State]:
@@ -163,16 +166,62 @@ def setup(key: Array, layer: Component, dtype: DType = jnp.float32) -> tuple[Par
     if dtype not in (float, complex):
         check_representable("setup", "dtype", dtype)
     params = layer.init(key, jax.dtypes.canonicalize_dtype(dtype))
-    return params, layer._setup_state(params)
+    return params, without_trained(layer.init_state(params), layer._description.trained)
 
 
-def components(value: Any) -> Iterator[Component]:
+def components(component: Component) -> Iterator[Component]:
     """A component, and every other that it is made of."""
-    if isinstance(value, Component):
-        yield value
-        value = tuple(vars(value).values())
-    for item in value if isinstance(value, tuple | list) else ():
-        yield from components(item)
+    yield component
+    for part in component._inner:
+        yield from components(part)
+
+
+def filled_in(state: State, initial: State) -> State:
+    """A container's state, with the parts that were left as None taken from `initial`."""
+    if isinstance(state, dict) and isinstance(initial, dict):
+        return state | {name: filled_in(state.get(name), part) for name, part in initial.items()}
+    return initial if state is None else state
+
+
+def _among(items: Iterable[object], within: tuple[int, ...] = ()) -> Iterator[Component]:
+    for item in items:
+        if isinstance(item, Component):
+            yield item
+        elif isinstance(item, tuple | list | dict) and item and id(item) not in within:
+            parts = list(item.values()) if isinstance(item, dict) else item
+            if not isinstance(parts[-1], Number) or len(parts) < _LONG:
+                yield from _among(parts, (*within, id(item)))
+
+
+def _start(layer: Any, params: Params, state: State, x: PyTree, **context: PyTree) -> State:
+    """Only a call shows what type of state a user's layer returns. The compiler drops that call."""
+    if state is None:
+        state = layer.init_state(params, x)
+    if not jax.tree.leaves(state):
+        return state
+    if "dt" in layer._description.keywords.named:
+        context.setdefault("dt", 1.0)
+    after = layer(params, state, x, **context)[1]
+    if not same_structure(state, after):
+        state = filled_in(state, layer.init_state(params, x))
+
+    def like(old: Array, new: Array) -> Array:
+        if jax.typeof(old) == jax.typeof(new):
+            return old
+        return place(jnp.asarray(old, jnp.result_type(new)), (), jnp.asarray(new))
+
+    return jax.tree.map(like, state, after) if same_structure(state, after) else state
+
+
+def _start_without_input(layer: Component, params: Params) -> State:
+    """Nothing tells which part of a user's state is an inner layer's, so NaN in one spoils all."""
+    known = jnp.array(True)
+    for part in layer._inner:
+        own = part.init(jax.random.key(0), jnp.float32)
+        blank, usual = part._description.start_without_input(own), part.init_state(own)
+        for a, b in zip(jax.tree.leaves(blank), jax.tree.leaves(usual), strict=True):
+            known = known & (jnp.isnan(a) == jnp.isnan(b)).all()
+    return filled_unless(known, layer.init_state(params), np.nan)
 
 
 @cached_by_contents

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax.values import explicit_mesh
+from jaxcells.core.batch_axes import told_batch
 from jaxcells.core.checks import check_array, checked_array, name_of
 from jaxcells.core.placement import place, varying_axes
 from jaxcells.core.types import PyTree
@@ -43,6 +44,7 @@ class PerSample:
 
 def over_axes(function: Callable[..., Any], count: int) -> Callable[..., Any]:
     """`function`, mapped over so many leading axes of every argument."""
+    function = told_batch({})(function)
     for _ in range(count):
         function = jax.vmap(function)
     return function

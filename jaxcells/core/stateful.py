@@ -1,6 +1,7 @@
 """What cells and fields share: a state that is written for one sample, then checked and placed."""
 
 import contextvars
+import dataclasses
 import functools
 import inspect
 from abc import abstractmethod
@@ -15,6 +16,7 @@ from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.values import is_inexact
 from jaxcells.core.calling import compiled, split_flags
 from jaxcells.core.checks import leaf_shapes, name_of, same_structure
+from jaxcells.core.description import Description
 from jaxcells.core.inputs import SizeDict
 from jaxcells.core.layer import Component
 from jaxcells.core.mapping import over_samples, shared_and_own, with_times
@@ -34,6 +36,8 @@ _DRAWING = contextvars.ContextVar("drawing", default=False)  # whether an `init`
 
 class Stateful(Component):
     """A component that reads a batch of inputs and carries a state for each sample."""
+
+    _checks_input = True
 
     if TYPE_CHECKING:  # A field of a dataclass, a class attribute or a property: all will do.
         input_size: Any
@@ -60,7 +64,7 @@ class Stateful(Component):
     def _checked_batch(self, x: PyTree) -> Shape:
         if not hasattr(self, "input_size"):
             raise TypeError(f"{name_of(self)}: expected the class to declare input_size.")
-        return self._input_spec().checked_axes(self, x)
+        return self._description.input.checked_axes(self, x)
 
     def _prepare(self, params: Params, state: State, x: PyTree) -> tuple[Params, State, PyTree]:
         """Check the arguments of a call, and bring them to one dtype, batch shape and place."""
@@ -70,16 +74,23 @@ class Stateful(Component):
         if state is None:
             state = self.init_state(params, x)
         check_state(self, state, sample, batch, f"x of shape {jax.tree.map(jnp.shape, x)}")
-        dtype, spec = _call_dtype(params, state, x, sample), self._input_spec()
+        dtype, spec = _call_dtype(params, state, x, sample), self._description.input
         state = _conform(params, state, spec.samples(x), sample, dtype)
         return cast(params, dtype), state, spec.converted(x, dtype)
 
-    def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
-        return self._prepare(params, state, x)[1]
+    def _described(self, inner: list[Description]) -> Description:
+        usual = super()._described(inner)
 
-    def _start_without_input(self, params: Params) -> State:
-        start = functools.partial(self.init_state, params)
-        return self._input_spec().without_values(start, common_dtype(params))
+        def start_without_input(params: Params) -> State:
+            start = functools.partial(self.init_state, params)
+            return usual.input.without_values(start, common_dtype(params))
+
+        return dataclasses.replace(
+            usual,
+            start=lambda params, state, x, **_: self._prepare(params, state, x)[1],
+            start_without_input=start_without_input,
+            batch_from=(0, 0),
+        )
 
     def _each_sample(
         self,
@@ -90,8 +101,8 @@ class Stateful(Component):
         context: dict[str, Any],
     ) -> PyTree:
         """Map `function(params, state, x, **context)`, written for one sample, over the batch."""
-        samples, context = self._input_spec().samples(x), dict(context)
-        if "dt" in self._keywords():
+        samples, context = self._description.input.samples(x), dict(context)
+        if "dt" in self._description.keywords.named:
             context.setdefault("dt", 1.0)
         context = with_times(
             self, context, samples, lambda t: self._as_time(t, prepared_dtype(params, state, x))
@@ -106,7 +117,7 @@ class Stateful(Component):
             return over_samples(one, samples, *batched)
 
         args = params, shared, samples, state, x, own
-        if self._input_spec().has_integers:  # An explicit mesh has no rule for `table[ids]`.
+        if self._description.input.has_integers:  # An explicit mesh has no rule for `table[ids]`.
             return with_auto_axes(each, *args, leading=(samples, samples.ndim))
         return each(*args)
 
@@ -142,7 +153,7 @@ def prepared_dtype(params: Params, state: State, x: PyTree) -> DType:
 
 def input_for(component: Component, params: Params, state: State, x: PyTree) -> PyTree:
     """`x`, repeated for each sample if it is a single input and the state is batched."""
-    if component._input_spec().checked_axes(component, x):
+    if component._description.input.checked_axes(component, x):
         return x
     sample = jax.tree.leaves(jax.eval_shape(component.init_state, params))
     pairs = zip(jax.tree.leaves(state), sample, strict=False)
@@ -188,7 +199,7 @@ def _batched_and_placed(written: Callable[..., State]) -> Callable[..., State]:
             return cast(sample, common_dtype(params))
         self._checked_batch(x)
         state = written(self, params, x) if reads_input else sample
-        samples = self._input_spec().samples(x)
+        samples = self._description.input.samples(x)
         return _conform(params, state, samples, sample, common_dtype(params, x))
 
     @functools.wraps(written)

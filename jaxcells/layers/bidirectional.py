@@ -12,7 +12,7 @@ from jax import Array
 from jaxcells._jax.values import eagerly_if, is_traced
 from jaxcells.core.calling import checked_context, compiled, context_for
 from jaxcells.core.checks import check_choice, check_flag, name_of
-from jaxcells.core.inputs import InputSpec
+from jaxcells.core.description import Description
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params, State
 from jaxcells.layers.checks import check_cell, checked_sequence
@@ -66,7 +66,7 @@ class Bidirectional(Container):
         check_flag(self, **self._flags)
         for cell in self._cells:
             Recurrence(cell, **self._flags)  # It refuses what cannot be fused.
-        specs = [cell._input_spec() for cell in self._cells]
+        specs = [cell._description.input for cell in self._cells]
         if all(spec.is_exact for spec in specs) and specs[0] != specs[1]:
             sizes = " and ".join(str(cell.input_size) for cell in self._cells)  # type: ignore[attr-defined]
             raise ValueError(f"Bidirectional: expected cells of one input_size, got {sizes}.")
@@ -107,7 +107,7 @@ class Bidirectional(Container):
         outputs, states = [], {}
         for index, (name, child, own, start) in enumerate(self._parts(params, state)):
             changed = {"t0": t0_for(self, starts, name), "resets": ends if index else resets}
-            if times is not None and changed["t0"] is None and child._needs_t0():
+            if times is not None and changed["t0"] is None and child._description.needs_t0:
                 raise ValueError(
                     f"Bidirectional: got times without a {name} t0 for "
                     f"{name_of(self._cells[index])}, which would discard its first input. Expected "
@@ -120,8 +120,16 @@ class Bidirectional(Container):
             outputs.append(y)
         return jax.tree.map(functools.partial(self._merged, rank), *outputs), states
 
-    def _input_spec(self) -> InputSpec:
-        return self.cell._input_spec()
+    def _described(self, inner: list[Description]) -> Description:
+        usual, forward = super()._described(inner), inner[0]
+        timed = "dt" in usual.keywords
+        return dataclasses.replace(
+            usual,
+            input=forward.input,
+            keywords=usual.keywords.changed(remove=() if timed else ("times", "t0")),
+            stepwise=True,
+            batch_from=forward.batch_from,
+        )
 
     def _episode_ends(self, xs: Array, lengths: Any, mask: Any, resets: Any) -> Array | None:
         """The `resets` of the backward direction."""
@@ -168,7 +176,7 @@ class Bidirectional(Container):
     @compiled
     def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
         return {
-            name: child._start(own, start, x, **context_for(child, context))
+            name: child._description.start(own, start, x, **context_for(child, context))
             for name, child, own, start in self._parts(params, state)
         }
 

@@ -7,15 +7,14 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxcells.core.batch_axes import batch_axes, known_batch, told_batch
 from jaxcells.core.calling import checked_context, compiled, context_for
-from jaxcells.core.inputs import InputSpec
+from jaxcells.core.description import Description
 from jaxcells.core.layer import Layer
-from jaxcells.core.stateful import Stateful
 from jaxcells.core.types import Params, State
 from jaxcells.layers.container import Container, child_context
-from jaxcells.layers.mixed_precision import MixedPrecision
 from jaxcells.layers.padding import without_padding
-from jaxcells.layers.stateless import Stateless, as_layer, check_layer
+from jaxcells.layers.stateless import as_layer, check_layer
 
 _PREFIX = "layer_"
 
@@ -63,31 +62,36 @@ class Chain(Container):
     ) -> tuple[Array, State]:
         """Return the last layer's output, and every layer's new state."""
         context, states = checked_context(self, context), {}
-        for index, (name, child, own, start) in enumerate(self._parts(params, state)):
-            x = without_padding(x, self._flat(index), context.get("lengths"), context.get("mask"))
-            x, states[name] = child(own, start, x, **child_context(child, index, context))
+        parts, batch = self._parts(params, state), known_batch()
+        described = [child._description for _, child, _, _ in parts]
+        for index, (name, child, own, start) in enumerate(parts):
+            first, rest = described[index], _in_series(described[index:])
+            if not (first.stepwise and "lengths" in first.keywords.named):  # That clears its own.
+                x = without_padding(x, rest, context)
+            before = batch_axes(rest, x, 0) if rest.batch_from else batch
+            batch = batch_axes(first, x, 1) if first.batch_from else before
+            with told_batch({} if first.batch_from else before):
+                x, states[name] = child(own, start, x, **child_context(child, index, context))
         return x, states
 
     @property
     def _children(self) -> dict[str, Layer]:
         return {f"{_PREFIX}{i}": as_layer(self, layer) for i, layer in enumerate(self.layers)}
 
-    def _input_spec(self) -> InputSpec:
-        layers = self._flat()
-        first = next((i for i, layer in enumerate(layers) if hasattr(layer, "input_size")), 0)
-        spec = layers[first]._input_spec()
-        # Any other layer may change the sizes, or count in its input_size what it adds to x.
-        exact = all(isinstance(layer, Stateless | Stateful) for layer in layers[:first]) and (
-            isinstance(layers[first], Stateless | Stateful) or not spec.is_vector
+    def _described(self, inner: list[Description]) -> Description:
+        usual, children = super()._described(inner), self._inner
+        first = next((i for i, child in enumerate(children) if hasattr(child, "input_size")), 0)
+        spec, series = inner[first].input, _in_series(inner)
+        # A function or a user's layer ahead may change the sizes.
+        exact = all(part.stepwise for part in inner[:first])
+        return dataclasses.replace(
+            usual,
+            input=spec if exact else spec.of_any_sizes(),
+            filler=series.filler,
+            time_major=series.time_major,
+            stepwise=series.stepwise,
+            batch_from=series.batch_from,
         )
-        return spec if exact else spec.of_any_sizes()
-
-    def _dropped_input(self) -> float:
-        return self._flat()[0]._dropped_input()
-
-    def _flat(self, start: int = 0) -> list[Layer]:
-        """The layers from `start` on, with inner chains and wrappers opened."""
-        return [one for layer in self.layers[start:] for one in _opened(as_layer(self, layer))]
 
     @compiled
     def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
@@ -97,16 +101,30 @@ class Chain(Container):
         stateful = [jax.tree.leaves(jax.eval_shape(c.init_state, own)) for _, c, own, _ in parts]
         for index, (name, child, own, start) in enumerate(parts):
             taken = context_for(child, context)
-            states[name] = child._start(own, start, x, **taken)
+            states[name] = child._description.start(own, start, x, **taken)
             if any(stateful[index + 1 :]):
                 x = child(own, states[name], x, **taken)[0]
         return states
 
 
-def _opened(layer: Layer) -> list[Layer]:
-    if isinstance(layer, MixedPrecision):
-        return _opened(layer.layer)
-    return layer._flat() if isinstance(layer, Chain) else [layer]
+def _in_series(layers: list[Description]) -> Description:
+    """How such layers, one after another, read the axes of their input."""
+
+    def first(test: Callable[[Description], object]) -> tuple[Description, bool]:
+        """The first that passes, or else the last; and whether all before it are stepwise."""
+        index = next((i for i, layer in enumerate(layers) if test(layer)), len(layers) - 1)
+        return layers[index], all(layer.stepwise for layer in layers[:index])
+
+    reader, clear = first(lambda layer: "lengths" in layer.keywords.named)
+    anchor, reached = first(lambda layer: layer.batch_from)
+    ends = [layer.batch_from for layer in layers if layer.batch_from]
+    return dataclasses.replace(
+        reader,
+        input=anchor.input,
+        filler=layers[0].filler,
+        stepwise=clear and reader.stepwise,
+        batch_from=(ends[0][0], ends[-1][1]) if reached and ends else None,
+    )
 
 
 def last_stateful_key(state: dict[str, State]) -> str | None:

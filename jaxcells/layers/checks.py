@@ -7,16 +7,11 @@ from jaxcells.core.layer import Layer
 from jaxcells.core.types import PyTree, Shape
 
 
-def is_sequence_layer(layer: Layer) -> bool:
-    """Whether the layer is, or holds, one that reads a whole sequence."""
-    return {"lengths", "mask"} <= layer._keywords()
-
-
 def check_cell(owner: object, cell: Any) -> None:
     """Require a layer that takes one step at a time."""
     if not isinstance(cell, Layer):
         raise TypeError(f"{name_of(owner)}: expected a cell, got {cell!r}.{hint_for(cell)}")
-    if is_sequence_layer(cell):
+    if cell._description.reads_sequences:
         raise TypeError(f"{name_of(owner)}: expected a cell, got the sequence layer {cell!r}.")
 
 
@@ -30,4 +25,4 @@ def check_sized_cell(owner: object, cell: Any) -> None:
 def checked_sequence(owner: Any, xs: PyTree) -> Shape:
     """Require sequences that a sequence layer can read, and return their axes of batch and time."""
     axes = "T, *batch" if owner.time_major else "*batch, T"
-    return owner._input_spec().checked_axes(owner, xs, "xs", axes)
+    return owner._description.input.checked_axes(owner, xs, "xs", axes)

@@ -1,5 +1,6 @@
 """What layers made of named layers share."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,8 @@ from jax import Array
 
 from jaxcells.core.calling import context_for
 from jaxcells.core.checks import name_of
-from jaxcells.core.layer import Layer
+from jaxcells.core.description import Description
+from jaxcells.core.layer import Component, Layer
 from jaxcells.core.types import DType, Params, State
 
 
@@ -36,22 +38,25 @@ class Container(Layer):
             return self._start(params, None, x)
         return {name: child.init_state(own) for name, child, own, _ in self._parts(params, None)}
 
-    def _setup_state(self, params: Params) -> State:
-        return {name: child._setup_state(own) for name, child, own, _ in self._parts(params, None)}
+    @abstractmethod
+    def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
+        """See `Description.start`."""
 
-    def _start_without_input(self, params: Params) -> State:
-        parts = self._parts(params, None)
-        return {name: child._start_without_input(own) for name, child, own, _ in parts}
+    @property
+    def _inner(self) -> list[Component]:
+        return list(self._children.values())
 
-    def _keywords(self) -> frozenset[str]:
-        return frozenset().union(*(child._keywords() for child in self._children.values()))
+    def _described(self, inner: list[Description]) -> Description:
+        def start_without_input(params: Params) -> State:
+            parts = self._parts(params, None)
+            return {name: c._description.start_without_input(own) for name, c, own, _ in parts}
 
-    def _needs_t0(self) -> bool:
-        return any(child._needs_t0() for child in self._children.values())
-
-    def _check_dt(self, dt: Any) -> None:
-        for child in self._children.values():
-            child._check_dt(dt)
+        return dataclasses.replace(
+            super()._described(inner),
+            start=self._start,
+            start_without_input=start_without_input,
+            trained={name: part.trained for name, part in zip(self._children, inner, strict=True)},
+        )
 
     def _parts(self, params: Params, state: State) -> list[tuple[str, Layer, Params, State]]:
         """Each child with its name, params and state. Savers may have dropped the empty ones."""
@@ -75,10 +80,3 @@ def child_context(child: Layer, index: int, context: dict[str, Any]) -> dict[str
     if "key" in context:
         context["key"] = jax.random.fold_in(context["key"], index)
     return context
-
-
-def filled_in(state: State, initial: State) -> State:
-    """A container's state, with the parts that were left as None taken from `initial`."""
-    if isinstance(state, dict) and isinstance(initial, dict):
-        return state | {name: filled_in(state.get(name), part) for name, part in initial.items()}
-    return initial if state is None else state

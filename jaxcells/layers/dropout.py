@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells.core.batch_axes import known_batch
 from jaxcells.core.checks import check_number
 from jaxcells.core.mapping import key_for_shard
 from jaxcells.core.placement import select, widened
-from jaxcells.core.types import Params, Shape
+from jaxcells.core.types import Params, PyTree, Shape
 from jaxcells.layers.stateless import Stateless
 
 
@@ -27,7 +28,8 @@ class Dropout(Stateless):
         rate: The probability of dropping an element, from 0 to 1.
         broadcast_dims: The axes of `x` along which the mask is the same. Ahead of a `Recurrence`,
             `(-2,)` keeps one mask for all steps of a sequence of vectors. Inside one, `x` is a
-            single step and has no time axis; inside `shard_map`, shards never share a mask.
+            single step and has no time axis. An axis that the model around it takes for the
+            batch's is refused. Inside `shard_map`, shards never share a mask.
 
     Example:
         >>> layer, x = jc.Dropout(0.75), jnp.ones(100)
@@ -51,6 +53,16 @@ class Dropout(Stateless):
         ):
             raise TypeError(f"Dropout: broadcast_dims must be a tuple of integers, got {dims!r}.")
         object.__setattr__(self, "broadcast_dims", tuple(map(int, dims)))
+
+    def _call(self, params: Params, x: Array, **context: PyTree) -> Array:
+        for axis, size in known_batch().items():
+            if {axis, axis - x.ndim} & set(self.broadcast_dims) and x.shape[axis:][:1] == (size,):
+                raise ValueError(
+                    f"Dropout: got broadcast_dims={self.broadcast_dims}, but in x of shape "
+                    f"{x.shape} axis {axis} is the batch's. Expected axes of time or features. "
+                    "Inside a Recurrence x has no time axis, and with time_major that is axis 0."
+                )
+        return super()._call(params, x, **context)
 
     def _apply(self, params: Params, x: Array, *, key: Array | None = None) -> Array:
         shape = self._mask_shape(x.shape)

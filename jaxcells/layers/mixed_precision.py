@@ -1,6 +1,7 @@
 """Products in 16 bits, and all else in 32."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -9,15 +10,15 @@ from jax import Array
 
 from jaxcells._jax.products import with_narrow_products
 from jaxcells._jax.values import is_inexact
-from jaxcells.core.checks import hint_for
-from jaxcells.core.inputs import InputSpec
-from jaxcells.core.layer import Layer, components
+from jaxcells.core.description import Description
+from jaxcells.core.layer import components
 from jaxcells.core.placement import widened
 from jaxcells.core.types import DType, Params, PyTree, State
+from jaxcells.core.wrapper import Wrapper
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class MixedPrecision(Layer):
+class MixedPrecision(Wrapper):
     """A layer whose products take 16-bit operands, while sums, params and state stay float32.
 
     It has the layer's params, state and keywords, and is a cell if the layer is. A model that is
@@ -40,14 +41,10 @@ class MixedPrecision(Layer):
         [1024.25] float32
     """
 
-    layer: Layer
     dtype: DType = jnp.bfloat16
 
     def __post_init__(self) -> None:
-        if not isinstance(self.layer, Layer):
-            raise TypeError(
-                f"MixedPrecision: expected a layer, got {self.layer!r}.{hint_for(self.layer)}"
-            )
+        super().__post_init__()
         known = [dtype for dtype in (jnp.bfloat16, jnp.float16) if dtype.dtype == self.dtype]
         if not known:
             raise ValueError(
@@ -60,11 +57,6 @@ class MixedPrecision(Layer):
                 "kernel is float32 throughout."
             )
 
-    @property
-    def input_size(self) -> Any:
-        """That of the layer."""
-        return self.layer.input_size  # type: ignore[attr-defined]
-
     def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
         """Draw the layer's params, in float32 or wider."""
         return self.layer.init(key, widened(dtype))
@@ -75,32 +67,16 @@ class MixedPrecision(Layer):
 
     def __call__(self, params: Params, state: State, x: Any, **context: Any) -> tuple[Any, State]:
         """Return the layer's output and new state."""
-        given = _wide((params, state, x))
-        return with_narrow_products(lambda: self.layer(*given, **context), self.dtype)
+        call = functools.partial(super().__call__, *_wide((params, state, x)), **context)
+        return with_narrow_products(call, self.dtype)
 
-    def _start(self, params: Params, state: State, x: PyTree, **context: Any) -> State:
-        return self.layer._start(*_wide((params, state, x)), **context)
-
-    def _start_without_input(self, params: Params) -> State:
-        return self.layer._start_without_input(_wide(params))
-
-    def _setup_state(self, params: Params) -> State:
-        return self.layer._setup_state(params)
-
-    def _input_spec(self) -> InputSpec:
-        return self.layer._input_spec()
-
-    def _keywords(self) -> frozenset[str]:
-        return self.layer._keywords()
-
-    def _needs_t0(self) -> bool:
-        return self.layer._needs_t0()
-
-    def _dropped_input(self) -> float:
-        return self.layer._dropped_input()
-
-    def _check_dt(self, dt: Any) -> None:
-        self.layer._check_dt(dt)
+    def _described(self, inner: list[Description]) -> Description:
+        usual = super()._described(inner)
+        return dataclasses.replace(
+            usual,
+            start=lambda *given, **context: usual.start(*_wide(given), **context),
+            start_without_input=lambda params: usual.start_without_input(_wide(params)),
+        )
 
 
 def _wide(tree: PyTree) -> PyTree:

@@ -5,7 +5,6 @@ multiplies that zero by the layer's own input, and 0 × NaN is NaN.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,34 +12,27 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells._jax.values import is_inexact
-from jaxcells.core.layer import Layer
+from jaxcells.core.description import Description
+from jaxcells.core.keywords import Context
 from jaxcells.core.placement import select
-from jaxcells.layers.stateless import Stateless
+from jaxcells.core.types import PyTree
 
 
-def without_padding(x: Array, layers: Sequence[Layer], lengths: Any, mask: Any) -> Array:
-    """The input of `layers`, with zeros at the steps that the first sequence layer will drop.
+def without_padding(x: PyTree, layer: Description, context: Context) -> PyTree:
+    """The input of such a layer, with zeros at the steps that it will drop.
 
     A function or a user's layer on the way might move steps about. Then only NaN and infinities
     are cleared, which cannot change the result for finite data.
     """
-    first = next((i for i, layer in enumerate(layers) if "lengths" in layer._keywords()), 0)
-    if first == 0 or (lengths is None and mask is None):
+    lengths, mask = context.get("lengths"), context.get("mask")
+    if "lengths" not in layer.keywords.named or (lengths is None and mask is None):
         return x
-    stepwise = all(map(_is_stepwise, layers[:first]))
-    time_major = bool(getattr(layers[first], "time_major", False))
 
     def one(leaf: Array) -> Array:
         floating = hasattr(leaf, "dtype") and is_inexact(leaf)
-        return _cleared(leaf, lengths, mask, time_major, stepwise) if floating else leaf
+        return _cleared(leaf, lengths, mask, layer.time_major, layer.stepwise) if floating else leaf
 
     return jax.tree.map(one, x)
-
-
-def _is_stepwise(layer: Layer) -> bool:
-    """Whether it reads one axis at most, which cannot be that of time."""
-    parts = layer._input_spec().parts if isinstance(layer, Stateless) else None
-    return parts is not None and all(len(part.shape) <= 1 for part in parts)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells._jax.values import is_inexact
-from jaxcells.core.calling import checked_context, compiled, context_for
+from jaxcells.core.batch_axes import told_batch
+from jaxcells.core.calling import check_given, checked_context, compiled, context_for
 from jaxcells.core.checks import check_flag, name_of
-from jaxcells.core.inputs import InputSpec
-from jaxcells.core.layer import Layer
+from jaxcells.core.description import Description
+from jaxcells.core.layer import Component, Layer
 from jaxcells.core.placement import filled_unless, select, vary, varying_axes
 from jaxcells.core.types import DType, Params, PyTree, State
 from jaxcells.layers.checks import check_cell, checked_sequence
@@ -113,19 +114,18 @@ class Recurrence(Layer):
             **context: Passed to the cell at every step. A `key` is split over the steps.
         """
         checked_context(self, {"times": times, "t0": t0, **context})
-        context = checked_context(self.cell, context)
+        context = context_for(self.cell, checked_context(self.cell, context))
         plan = self._plan(xs)
-        self._check_given(params, xs)
+        check_given(self, params, xs)
         t0 = t0_for(self, t0, "backward" if self.reverse else "forward")
         if times is not None and "dt" in context:
             raise ValueError("Recurrence: got both dt and times; expected at most one of them.")
-        if times is not None and t0 is None and self.cell._needs_t0():
+        if times is not None and t0 is None and self.cell._description.needs_t0:
             raise ValueError(
                 f"Recurrence: got times without t0 for {name_of(self.cell)}, which holds each "
                 "input over the interval that ends at its stamp, so the first would be "
                 "discarded. Expected t0, the time at which the state holds."
             )
-        self.cell._check_dt(context.get("dt"))
         schedule = make_schedule(self, plan, lengths, mask, resets, times, t0)
         return self._run(params, state, xs, schedule, **context)
 
@@ -141,7 +141,7 @@ class Recurrence(Layer):
             x = jnp.moveaxis(x, plan.time_axis, 0)
             if schedule.keep is None:
                 return x
-            filler = self.cell._dropped_input() if is_inexact(x) else 0
+            filler = self.cell._description.filler if is_inexact(x) else 0
             return select(schedule.keep, x, jnp.full_like(x, filler))
 
         own = {} if schedule.dt is None else {"dt": schedule.dt}
@@ -151,7 +151,8 @@ class Recurrence(Layer):
         sweep = Sweep.of(self.cell, params, initial, context)
         steps = Steps(jax.tree.map(by_step, xs), schedule.keep, schedule.reset, own)
         run = fused if self.fused else parallel if self.parallel else scan
-        state, ys = run(sweep, state, steps, self.reverse, self.checkpoint)
+        with told_batch(dict(enumerate(plan.batch))):
+            state, ys = run(sweep, state, steps, self.reverse, self.checkpoint)
 
         def arranged(y: Array) -> Array:
             if not self.return_sequence:
@@ -173,13 +174,13 @@ class Recurrence(Layer):
             return jax.lax.index_in_dim(part, 0, plan.time_axis, keepdims=False)
 
         taken = context_for(self.cell, context)
-        state = self.cell._start(params, state, jax.tree.map(first, x), **taken)
+        state = self.cell._description.start(params, state, jax.tree.map(first, x), **taken)
         self._check_batch(params, state, plan)
         return state
 
     def _check_batch(self, params: Params, state: State, plan: Plan) -> None:
         """A function ahead of a cell hides the rank of a step, and so which axis is time."""
-        spec = self._input_spec()
+        spec = self._description.input
         if spec.is_exact or spec.is_vector:
             return
         models = jax.tree.leaves(jax.eval_shape(self.cell.init_state, params))
@@ -191,26 +192,27 @@ class Recurrence(Layer):
                     "Reshape xs before the Recurrence."
                 )
 
-    def _input_spec(self) -> InputSpec:
-        return self.cell._input_spec()
+    @property
+    def _inner(self) -> list[Component]:
+        return [self.cell]
 
-    def _start_without_input(self, params: Params) -> State:
-        return self.cell._start_without_input(params)
-
-    def _setup_state(self, params: Params) -> State:
-        return self.cell._setup_state(params)
-
-    def _keywords(self) -> frozenset[str]:
-        own = self.cell._keywords() | {"lengths", "mask", "resets"}
-        return own | {"times", "t0"} if "dt" in own else own
-
-    def _needs_t0(self) -> bool:
-        return self.cell._needs_t0()
+    def _described(self, inner: list[Description]) -> Description:
+        keywords = super()._described(inner).keywords
+        return dataclasses.replace(
+            inner[0],
+            keywords=keywords if "dt" in keywords else keywords.changed(remove=("times", "t0")),
+            start=self._start,
+            time_major=self.time_major,
+            stepwise=True,
+            batch_from=(int(self.time_major), int(self.time_major and self.return_sequence)),
+        )
 
     def _plan(self, xs: PyTree) -> Plan:
         batch = list(checked_sequence(self, xs))
         steps = batch.pop(0 if self.time_major else -1)
-        return Plan(tuple(batch), steps, self.time_major, self.reverse, self.cell._needs_t0())
+        return Plan(
+            tuple(batch), steps, self.time_major, self.reverse, self.cell._description.needs_t0
+        )
 
 
 def _last_kept(ys: Array, keep: Array | None, reverse: bool) -> Array:

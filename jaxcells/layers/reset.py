@@ -9,11 +9,10 @@ import numpy as np
 from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.calling import compiled
 from jaxcells.core.checks import checked_array, hint_for
-from jaxcells.core.layer import Layer
+from jaxcells.core.layer import Layer, filled_in
 from jaxcells.core.placement import common_dtype, place, select
 from jaxcells.core.stateful import check_state
 from jaxcells.core.types import Params, State
-from jaxcells.layers.container import filled_in
 
 
 def reset_state(cell: Layer, params: Params, state: State, where: Any) -> State:
@@ -54,7 +53,7 @@ def reset_state(cell: Layer, params: Params, state: State, where: Any) -> State:
 
 @compiled
 def _reset(cell: Layer, params: Params, state: State, where: Any) -> tuple[State, Any]:
-    initial = cell._start_without_input(params)
+    initial = cell._description.start_without_input(params)
     state = filled_in(state, initial)
     check_state("reset_state", state, initial, where.shape, f"where of shape {where.shape}")
 

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.calling import checked_context
+from jaxcells.core.batch_axes import told_batch
+from jaxcells.core.calling import check_given, checked_context, context_for
 from jaxcells.core.checks import check_callable, check_count, name_of
 from jaxcells.core.layer import Layer
 from jaxcells.core.mapping import key_for_each, over_samples
@@ -58,21 +59,21 @@ def rollout(
     check_cell("rollout", cell)
     if not (isinstance(steps, Integral) and steps == 0):
         check_count("rollout", steps=steps)
-    context = checked_context(cell, context)
-    cell._input_spec().checked_axes("rollout", x)
-    cell._check_given(params, x)
-    cell._check_dt(context.get("dt"))
+    context = context_for(cell, checked_context(cell, context))
+    cell._description.input.checked_axes("rollout", x)
+    check_given(cell, params, x)
     feedback = _echo if feedback is None else feedback
     check_callable("rollout", feedback=feedback)
     x = jax.tree.map(jnp.asarray, x)
-    samples = cell._input_spec().samples(x)
+    samples = cell._description.input.samples(x)
 
     def step(carry: tuple[State, PyTree], key: Array | None) -> tuple[tuple[State, PyTree], PyTree]:
         own, keys = {}, None
         if key is not None:
             own["key"], key = jax.random.split(key)
             keys = key_for_each(key, samples) if samples.ndim else key
-        y, state = cell(params, carry[0], carry[1], **context, **own)
+        with told_batch(dict(enumerate(samples.shape))):
+            y, state = cell(params, carry[0], carry[1], **context, **context_for(cell, own))
         x, out = over_samples(functools.partial(_checked, feedback), samples, y, keys)
         return (state, x), out
 
@@ -87,7 +88,7 @@ def rollout(
         x = jax.tree.map(lambda new, old: new.astype(old.dtype), x, carry[1])
         return vary((state, _placed(x, samples)), axes), out
 
-    start = vary((cell._start(params, state, x, **context), _placed(x, samples)), axes)
+    start = vary((cell._description.start(params, state, x, **context), _placed(x, samples)), axes)
     (state, _), outs = jax.lax.scan(body, start, None if keys is None else keys[:steps], steps)
     return jax.tree.map(lambda out: jnp.moveaxis(out, 0, samples.ndim), outs), state
 

@@ -58,6 +58,6 @@ def _hoisted(loop: Loop, sweep: Sweep, state: State, steps: Steps) -> tuple[Stat
     dtype = common_dtype(state)
     params, rest = cast(sweep.params, dtype), functools.partial(step_projected, sweep.cell)
     steps = steps._replace(
-        x=project_inputs(params, sweep.cell._input_spec().converted(steps.x, dtype))
+        x=project_inputs(params, sweep.cell._description.input.converted(steps.x, dtype))
     )
     return loop(dataclasses.replace(sweep, cell=rest, params=params), state, steps)

@@ -1,6 +1,7 @@
 """Layers without a state."""
 
 import dataclasses
+import inspect
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
@@ -10,15 +11,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.calling import checked_context, compiled, keywords_of
+from jaxcells.core.calling import checked_context, compiled
 from jaxcells.core.checks import check_array, hint_for, is_flax_module, name_of
+from jaxcells.core.description import Description
+from jaxcells.core.keywords import Keywords, keywords_of
 from jaxcells.core.layer import Component, Layer
 from jaxcells.core.placement import cast, common_dtype
 from jaxcells.core.types import DType, Params, State
 
+_KEYWORDS = {"t", "key", "dt", "lengths", "mask", "resets", "times", "t0"}
+
 
 class Stateless(Layer):
     """A subclass writes `_apply`, and this class checks and promotes its arguments."""
+
+    _entries = "__call__", "_apply"
+    _checks_input = True
 
     def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
         """There are no params."""
@@ -29,7 +37,7 @@ class Stateless(Layer):
     ) -> tuple[Array, None]:
         """Return `(y, None)`."""
         check_no_state(self, state)
-        if not isinstance(x, jax.Array) and self._input_spec().is_one_array:
+        if not isinstance(x, jax.Array) and self._description.input.is_one_array:
             check_array(self, "x", x)
         return self._call(params, x, **checked_context(self, context)), None
 
@@ -38,7 +46,7 @@ class Stateless(Layer):
         return self._checked_apply(params, x, **context)
 
     def _checked_apply(self, params: Params, x: Array, **context: Any) -> Array:
-        spec = self._input_spec()
+        spec = self._description.input
         if hasattr(self, "input_size"):
             spec.checked_axes(self, x)
         self._check_params(params)
@@ -51,13 +59,16 @@ class Stateless(Layer):
     def _apply(self, params: Params, x: Array) -> Array:
         """The output. Keyword-only parameters are the layer's context."""
 
-    def _keywords(self) -> frozenset[str]:
-        return keywords_of(type(self)._apply)
+    def _described(self, inner: list[Description]) -> Description:
+        usual = super()._described(inner)
+        # One axis at most cannot be that of time.
+        stepwise = all(len(part.shape) <= 1 for part in usual.input.parts)
+        return dataclasses.replace(usual, stepwise=stepwise)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Function(Layer):
-    """A plain function of `x`, as a layer. It is given `t` or `key` if it names them."""
+    """A plain function of `x`, as a layer. It gets the library's keywords that it names."""
 
     function: Callable[..., Array]
 
@@ -70,11 +81,17 @@ class Function(Layer):
         check_no_state(self, state)
         return self.function(x, **checked_context(self, context)), None
 
-    def _keywords(self) -> frozenset[str]:
+    def _described(self, inner: list[Description]) -> Description:
+        # Any other callable may be a library's, whose `mask` is not that of padding.
+        known = _KEYWORDS if inspect.isfunction(self.function) else {"t", "key"}
         try:
-            return keywords_of(self.function) & {"t", "key"}
+            named = keywords_of(self.function) & known
         except (TypeError, ValueError):  # Some built-in functions have no signature.
-            return frozenset()
+            named = frozenset()
+        return dataclasses.replace(super()._described(inner), keywords=Keywords(named))
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", None) or repr(self.function)
 
 
 def as_layer(owner: object, layer: Any) -> Layer:

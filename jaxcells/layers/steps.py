@@ -41,7 +41,7 @@ class Sweep:
 
     def axes(self, steps: Steps) -> Shape:
         """`(T, *batch)`."""
-        return self.cell._input_spec().axes(steps.x)
+        return self.cell._description.input.axes(steps.x)
 
     def before(self, state: State, step: Steps) -> State:
         """The state that the cell is given."""

@@ -88,7 +88,9 @@ def check_placement(trial: Trial) -> None:
     with checking(cell, "placement on a device"):
         device = jax.local_devices()[-1]
         x, own = pick((trial.xs, context), np.s_[:, 0])
-        state = cell._start(trial.params, None, jax.device_put(x, device), **own, **trial.shared)
+        state = cell._description.start(
+            trial.params, None, jax.device_put(x, device), **own, **trial.shared
+        )
         for name, leaf in named_leaves({"initial state": state}).items():
             if leaf.devices() != {device}:
                 raise Mismatch(f"expected {name} to be on {device}, got {leaf.devices()}.")

@@ -25,7 +25,7 @@ def check_transforms(trial: Trial) -> None:
 
         halves = jax.tree.map(lambda leaf: jnp.stack(jnp.split(leaf, 2, 1)), (xs, context))
         x, own = pick((xs, context), np.s_[:, 0])
-        first = cell._start(params, None, x, **own, **trial.shared)
+        first = cell._description.start(params, None, x, **own, **trial.shared)
         state, ys = jax.lax.scan(chunk, first, halves)
         return jax.tree.map(lambda y: jnp.concatenate(list(y), 1), ys), state
 

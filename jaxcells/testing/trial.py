@@ -80,7 +80,11 @@ class Trial:
             params = jax.tree.map(lambda leaf: _moved(rng, leaf), drawn)
             start = jax.device_get(cell.init_state(params))
         xs = InputSpec.of(cell, cell.input_size).map(functools.partial(_drawn, rng))  # type: ignore[attr-defined]
-        context = {"dt": rng.uniform(0.2, 1, (BATCH, STEPS))} if "dt" in cell._keywords() else {}
+        context = (
+            {"dt": rng.uniform(0.2, 1, (BATCH, STEPS))}
+            if "dt" in cell._description.keywords.named
+            else {}
+        )
         marked = {name: value for name, value in given.items() if isinstance(value, PerSample)}
         shared = {name: value for name, value in given.items() if name not in marked}
         context |= jax.tree.map(_at_every_step, marked)

@@ -27,8 +27,8 @@ class Probe(jc.Cell):
         h = jnp.tanh(params["weight"] @ x + state * jnp.exp(-dt))
         return h + dt, h
 
-    def _needs_t0(self):
-        return self.needs_t0
+    def _described(self, inner):
+        return dataclasses.replace(super()._described(inner), needs_t0=self.needs_t0)
 
 
 def travel(params, h, xs, times, steps, resets=(), t0=None):

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import jax
 from jax import Array
 
-from jaxcells.core.calling import keywords_of
+from jaxcells.core.keywords import keywords_of
 from jaxcells.core.types import DType, Params, PyTree, Shape, State
 
 InputShape: TypeAlias = Callable[[Any], Shape]  # for a module, what `initialize_carry` is given

@@ -9,6 +9,7 @@ from flax.core import unfreeze
 from jax import Array
 
 from jaxcells.core.checks import name_of
+from jaxcells.core.description import is_trained
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import DType, PyTree, Shape, State
 from jaxcells.interop.flax.wrapping import (
@@ -18,9 +19,7 @@ from jaxcells.interop.flax.wrapping import (
     feature_axes,
     first_carry,
     first_carry_unbound,
-    has_trained_state,
     initial_state,
-    param_shapes,
     with_key,
 )
 
@@ -149,7 +148,7 @@ class LinenCell(_LinenWrapper, linen.RNNCellBase):
         feature_axes(self, self.cell)
         if self.scope is not None:
             return first_carry(self.cell, tuple(input_shape), unfreeze(self._params))
-        if has_trained_state(self.cell, param_shapes(self.cell, self.param_dtype)):
+        if is_trained(self.cell._description.trained):
             raise ValueError(
                 f"LinenCell: got initialize_carry on an unbound module, but {self.cell!r} keeps "
                 "its initial state in its params. Expected module.bind(variables) first."

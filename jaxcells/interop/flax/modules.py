@@ -14,7 +14,9 @@ from jaxcells._jax.meshes import with_auto_axes
 from jaxcells.core.calling import split_flags
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_flag, check_params, leaf_shapes, name_of
+from jaxcells.core.description import Description
 from jaxcells.core.inputs import InputSpec
+from jaxcells.core.keywords import Keywords
 from jaxcells.core.layer import Layer
 from jaxcells.core.mapping import PerSample, key_for_shard, over_samples, shared_and_own, with_times
 from jaxcells.core.placement import cast, common_dtype, real_dtype
@@ -106,11 +108,9 @@ class _Module(Layer):
     def __repr__(self) -> str:
         return f"as_layer({self.probe.adapter.kind.__name__}, {self.input_size})"
 
-    def _input_spec(self) -> InputSpec:
-        return self.probe.spec
-
-    def _keywords(self) -> frozenset[str]:
-        return self.probe.adapter.keywords | ({"key"} if self.found.takes_key else set())
+    def _described(self, inner: list[Description]) -> Description:
+        named = self.probe.adapter.keywords | ({"key"} if self.found.takes_key else set())
+        return dataclasses.replace(super()._described(inner), keywords=Keywords(named))
 
     def _check_params(self, params: Params) -> None:
         check_params(repr(self), params, dict(self.found.params))
@@ -169,7 +169,7 @@ class FlaxLayer(_Module, Stateless):
     """A feed-forward module as a stateless layer; see `as_layer`. Pickles name this class."""
 
     def _apply(self, params: Params, x: PyTree, **context: Any) -> PyTree:
-        samples, dtype = self._input_spec().samples(x), common_dtype(params, x)
+        samples, dtype = self._description.input.samples(x), common_dtype(params, x)
         context = self._marked(context, samples)
         if "key" in context:
             context["key"] = key_for_shard(context["key"], x)
@@ -202,5 +202,5 @@ class FlaxCell(_Module, Cell):
     def _each_sample(
         self, function: Any, params: Params, state: State, x: PyTree, context: dict[str, Any]
     ) -> PyTree:
-        context = self._marked(context, self._input_spec().samples(x))
+        context = self._marked(context, self._description.input.samples(x))
         return super()._each_sample(function, params, state, x, context)

@@ -45,7 +45,7 @@ class _NNXWrapper(nnx.Module):
         self.wrapped = nnx.static(layer)
         self.deterministic = deterministic
         self.layer = nnx.data(jax.tree.map(nnx.Param, params))
-        stream = getattr(rngs, "dropout", None) if "key" in layer._keywords() else None
+        stream = getattr(rngs, "dropout", None) if "key" in layer._description.keywords else None
         self.rngs = nnx.data(None if stream is None else stream.fork())
 
     def set_view(self, deterministic: bool | None = None) -> None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.calling import checked_context
+from jaxcells.core.calling import check_given, checked_context
 from jaxcells.core.checks import (
     check_array,
     check_flag,
@@ -21,7 +21,6 @@ from jaxcells.core.checks import (
 from jaxcells.core.layer import Layer, setup
 from jaxcells.core.placement import cast, common_dtype
 from jaxcells.core.types import DType, Params, PyTree, Shape, State
-from jaxcells.layers.checks import is_sequence_layer
 
 
 def draw(key: Array, layer: Layer, dtype: DType) -> Params:
@@ -54,8 +53,8 @@ def imported(owner: object, layer: Layer, params: Params, dtype: DType) -> Param
 
 def initial_state(layer: Layer, params: Params, x: PyTree, context: dict[str, Any]) -> State:
     """The state that a call on `x` starts from, of the very type that the call returns."""
-    layer._check_given(params, x)
-    return layer._start(params, None, x, **checked_context(layer, context))
+    check_given(layer, params, x)
+    return layer._description.start(params, None, x, **checked_context(layer, context))
 
 
 def with_key(
@@ -72,7 +71,7 @@ def with_key(
         check_flag(module, deterministic=deterministic)
     context = dict(context)
     key = context.pop("key", None)
-    if deterministic or "key" not in layer._keywords():
+    if deterministic or "key" not in layer._description.keywords:
         return context
     if key is None:
         key = draw_key(deterministic is not None)
@@ -81,7 +80,7 @@ def with_key(
 
 def feature_axes(owner: object, cell: Layer) -> int:
     """How many axes one sample's input has, for Flax's RNN, which takes only a single array."""
-    spec = cell._input_spec()
+    spec = cell._description.input
     if not spec.is_one_array:
         raise TypeError(
             f"{name_of(owner)}: Flax's RNN takes a single array, but the input of {cell!r} is a "
@@ -107,7 +106,7 @@ class _NoAxes(int):
 @functools.partial(jax.jit, static_argnums=(0, 1), keep_unused=True)
 def first_carry(cell: Layer, input_shape: Shape, params: Params) -> State:
     """The initial state for an input of which only the shape is known."""
-    spec = cell._input_spec()
+    spec = cell._description.input
     spec = dataclasses.replace(spec, parts=(dataclasses.replace(spec.parts[0], shape=input_shape),))
     return spec.without_values(functools.partial(cell.init_state, params), common_dtype(params))
 
@@ -121,12 +120,6 @@ def first_carry_unbound(cell: Layer, input_shape: Shape, dtype: DType) -> State:
     return first_carry(cell, input_shape, params)
 
 
-def has_trained_state(cell: Layer, params: Params) -> bool:
-    """Whether any part of the initial state is among the params."""
-    full, copied = jax.eval_shape(lambda p: (cell.init_state(p), cell._setup_state(p)), params)
-    return len(jax.tree.leaves(full)) > len(jax.tree.leaves(copied))
-
-
 def check_layer(owner: object, layer: Any) -> None:
     """Require a layer."""
     if not isinstance(layer, Layer):
@@ -138,7 +131,7 @@ def check_layer(owner: object, layer: Any) -> None:
 def check_cell(owner: object, cell: Any, alternative: str) -> None:
     """Require a layer that takes one step, not a sequence."""
     check_layer(owner, cell)
-    if is_sequence_layer(cell):
+    if cell._description.reads_sequences:
         raise TypeError(
             f"{name_of(owner)}: expected a cell, got the sequence layer {cell!r}. "
             f"Wrap that in {alternative}."

@@ -79,7 +79,7 @@ def _recurrent(layer: Any) -> tuple[Layer, Params]:
     sequence, reverse = bool(layer.return_sequences), bool(layer.go_backwards)
     ours = Recurrence(cell, return_sequence=sequence, reverse=reverse)
     parts: list[tuple[Any, Params]] = [(under_policy(ours, layer.cell), params)]
-    time_axis = -1 - len(cell._input_spec().parts[0].shape)
+    time_axis = -1 - len(cell._description.input.parts[0].shape)
     # Keras draws one mask for a whole sequence, or else one for each gate.
     one_mask = kind_of(layer) not in CONVOLUTIONAL and getattr(layer.cell, "implementation", 2) != 1
     _check_dropout(layer, one_mask and layer.cell.dropout < 1)
