@@ -1,5 +1,7 @@
 """What users pickle: layers with their options, functions of fields, states and results."""
 
+import contextlib
+import os
 import pickle
 from pathlib import Path
 
@@ -51,7 +53,38 @@ ODERNNCell(GRUCell(2, 3), jnp.sin, method=Rodas5P(), fixed_steps=2, mass_matrix=
 ODERNNCell(LSTMCell(2, 3), jnp.sin, update_first=True, method=Tsit5(), fixed_steps=2)
 CDECell(2, 3, Dense(3, 6, activation=jnp.tanh), kind="linear", method=Tsit5(), fixed_steps=4)
 NeuralODE(Dense(2, 2), ts=(0, 0.5, 1), method=Tsit5(), rtol=1e-6, adjoint=InterpolatingAdjoint())
+LSTMCell(2, 3, activation=jax.nn.relu)
+ConvLSTMCell((3, 2), 2, 2, gate_activation=jax.nn.hard_sigmoid)
+ConvGRUCell((3, 2), 2, 2, activation=jnp.sin)
+own.Plain(2, 3)
+own.Plain(2, 3, activation=jnp.sin)
+own.Scaled(2, 3, 0.5)
+own.Scaled(2, 3, 0.5, gate_activation=jax.nn.hard_sigmoid)
+Recurrence(own.Square(2, peephole=True))
+own.PicklesItself(2)
+own.PicklesItself(2, activation=jax.nn.gelu, gate_activation=jax.nn.softmax)
+own.Damped(2, 3, activation=jnp.sin)
+own.Squashed(2, 3, activation=jnp.cos)
+own.Shifted(2, 3, 0.5)
+own.Coupled(2, 3, train_state=True)
+own.Summed(2, 3, gates=3, activation=jnp.sin)
+own.Average(2, 0.25)
+own.Decaying(GRUCell(2, 3))
+own.Decaying(GRUCell(2, 3), update_first=True)
+own.Total(2, jnp.sin)
+own.Gain(jnp.sin)
+own.Leak(2, 0.25)
 """.strip().splitlines()
+# Each has an override that was ignored when it was recorded, and now computes as the other does.
+OVERRIDING = {
+    "own.ReluMethod(2, 3)": "LSTMCell(2, 3, activation=jax.nn.relu)",
+    "own.HardGates(2, 3)": "GRUCell(2, 3, gate_activation=jax.nn.hard_sigmoid)",
+    "own.WithField(2, 3, jnp.sin)": "LSTMCell(2, 3, activation=jnp.sin)",
+    "own.Assigned(jnp.sin)": "GRUCell(2, 3, activation=jnp.sin)",
+    "own.Renamed(2, 3)": "own.Damped(2, 3)",
+    "own.UpdatesFirst(GRUCell(2, 3))": "own.Decaying(GRUCell(2, 3), update_first=True)",
+}
+LAYERS += OVERRIDING
 FUNCTIONS = """
 ode_function(CTRNN(2, 3, activation=jax.nn.relu))
 ode_function(Relaxation(LSTMCell(2, 3), tau=0.5), jnp.array([1.0, -2.0]))
@@ -71,8 +104,31 @@ PerSample({"memory": jnp.arange(2.0)})
 solve(lambda t, y, _: -y, 1.0, (0.0, 1.0), method=Tsit5(), fixed_steps=1, max_steps=1, dense=True, \
 events=Jumps([0.5], lambda t, y, _, i: 2 * y))
 SolveError("solve failed with MAX_STEPS")
+own.Total({"token": jax.ShapeDtypeStruct((), jnp.int32)})
 """.strip().splitlines()
-SOURCES = LAYERS + FUNCTIONS + VALUES
+# A later solver may take other steps, so these are compared with what was read from them.
+SOLUTIONS = """
+solve(lambda t, y, _: -y, 1.0, (0.0, 0.5, 1.0), method=Tsit5())
+solve(lambda t, y, _: y * y, 1.0, (0.0, 0.5, 2.0), method=Tsit5(), throw=False)
+jax.vmap(lambda k: solve(lambda t, y, k: k * y, 1.0, (0.0, 1.0), k, method=Tsit5()))(jnp.ones(2))
+solve(lambda t, y, _: LSTMState(y.c, -y.h), LSTMState(1.0, 0.0), (0.0, 1.0), method=Rodas4(), \
+max_steps=16, dense=True)
+solve(lambda t, y, _: -y, 1.0, (0.0, 0.5, 2.0), method=Tsit5(), max_events=2, \
+events=Event(lambda t, y, _: y - 0.5, terminal=True))
+steady_state(lambda t, y, _: 1 + y * y, 0.0, throw=False)
+""".strip().splitlines()
+# What another library's model became, by the package that loading needs. Only results are compared.
+CONVERTED = {
+    "from_keras(keras.Sequential([keras.Input((None, 2)), keras.layers.LSTM(2, activation='gelu', "
+    "return_sequences=True, go_backwards=True), keras.layers.Dense(2, 'leaky_relu')]))[0]": "jax",
+    "from_keras(keras.Sequential([keras.Input((None, 2)), keras.layers.Bidirectional("
+    "keras.layers.GRU(2, recurrent_activation='hard_sigmoid'), merge_mode='mul')]))[0]": "jax",
+    "GRUCell(2, 3, gate_activation=HardSigmoid(0.2, 0.5))": "onnx",
+    "from_flax(nnx.LSTMCell(2, 3, activation_fn=jax.nn.relu, rngs=nnx.Rngs(0)))[0]": "jax",
+    "as_layer(linen.Dense(3), 2)": "flax",
+    "as_layer(linen.GRUCell(3), 2)": "flax",
+}
+SOURCES = [*LAYERS, *FUNCTIONS, *VALUES, *SOLUTIONS, *CONVERTED]
 
 
 def path_of(source):
@@ -86,10 +142,34 @@ def use(value, inputs):
     return value(0.0, inputs["state"], inputs["params"])
 
 
+def read(solution):
+    """What a program reads from a solution, as plain lists."""
+    names = "ts", "ys", "y", "status", "ok", "stats", "events", "t_end", "y_end"
+    found = {name: getattr(solution, name) for name in names if hasattr(solution, name)}
+    with contextlib.suppress(AttributeError, ValueError):  # It was not dense.
+        found["evaluate"] = solution.evaluate(0.3)
+    return {name: leaf.tolist() for name, leaf in saved.named(found).items()}
+
+
+def converters():
+    """The names that the sources in `CONVERTED` use."""
+    os.environ.setdefault("KERAS_BACKEND", "jax")
+    import keras
+    from flax import linen, nnx
+
+    from jaxcells.interop.flax import as_layer, from_flax
+    from jaxcells.interop.keras import from_keras
+    from jaxcells.interop.onnx.activations import HardSigmoid
+
+    functions = as_layer, from_flax, from_keras, HardSigmoid
+    return {each.__name__.rpartition(".")[2]: each for each in (keras, linen, nnx, *functions)}
+
+
 def pickle_of(source):
     """The value with its source and, if it can be called, inputs and their result."""
-    value, inputs, result = saved.build(source), None, None
-    if source in LAYERS:
+    value = saved.build(source, **(converters() if source in CONVERTED else {}))
+    inputs, result = None, read(value) if source in SOLUTIONS else None
+    if source in LAYERS or source in CONVERTED:
         inputs = saved.inputs_for(value)
     elif source in FUNCTIONS:
         inputs = saved.inputs_for(value.field)

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 
 import jaxcells as jc
+from tests.compatibility import subclasses
 
 FOLDER = Path(__file__).with_name("checkpoints")
 
@@ -61,9 +62,10 @@ NeuralODE(Dense(2, 2), method=Tsit5(), fixed_steps=8)
 """.strip().splitlines()
 
 
-def build(source):
+def build(source, **names):
     """What a line of Python makes."""
-    return eval(source, vars(jc) | {"jax": jax, "jnp": jnp, "np": np, "scipy": scipy})
+    modules = {"jax": jax, "jnp": jnp, "np": np, "scipy": scipy, "own": subclasses}
+    return eval(source, vars(jc) | modules | names)
 
 
 def path_of(source):

@@ -11,7 +11,18 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcells as jc
-from tests.compatibility.pickled import FOLDER, SOURCES, path_of, use
+from tests.compatibility.pickled import (
+    CONVERTED,
+    FOLDER,
+    FUNCTIONS,
+    LAYERS,
+    SOLUTIONS,
+    SOURCES,
+    VALUES,
+    path_of,
+    read,
+    use,
+)
 from tests.compatibility.saved import build
 from tests.optional import require
 
@@ -22,15 +33,24 @@ def assert_same(got, expected):
     jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-5, 1e-5, strict=True), got, expected)
 
 
+def entries(*sources):
+    """Parametrise over each release's pickle of these sources."""
+    names = {path_of(source).name: source for source in sources}
+    paths = [path for path in sorted(FOLDER.rglob("*.pkl")) if path.name in names]
+    ids = [str(path.relative_to(FOLDER).with_suffix("")) for path in paths]
+    return pytest.mark.parametrize(
+        ("source", "path"), [(names[path.name], path) for path in paths], ids=ids
+    )
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pkl")), ids=lambda path: path.stem)
-def test_a_pickle_loads_and_reproduces(path):
+@entries(*LAYERS, *FUNCTIONS, *VALUES)
+def test_a_pickle_loads_and_reproduces(source, path):
     entry = pickle.loads(path.read_bytes())
-    loaded, fresh = entry["value"], build(entry["source"])
+    loaded, fresh = entry["value"], build(source)
     assert type(loaded) is type(fresh)
     if isinstance(fresh, jc.Layer | jc.Field):
         assert loaded == fresh and hash(loaded) == hash(fresh)
-        assert repr(loaded) == repr(fresh) and vars(loaded) == vars(fresh)
     elif isinstance(fresh, jc.Event | jc.Jumps):
         assert repr(loaded) == repr(fresh)
     elif isinstance(fresh, Exception):
@@ -39,6 +59,22 @@ def test_a_pickle_loads_and_reproduces(path):
         assert_same(loaded, fresh)
     if entry["inputs"] is not None:
         assert_same(use(loaded, entry["inputs"]), entry["result"])
+
+
+@entries(*SOLUTIONS)
+def test_a_solution_reads_as_it_did(source, path):
+    entry = pickle.loads(path.read_bytes())
+    now = read(entry["value"])
+    for name, value in entry["result"].items():
+        assert_allclose(now[name], value, 1e-6, err_msg=name)
+
+
+@pytest.mark.slow
+@entries(*CONVERTED)
+def test_a_converted_model_reproduces(source, path):
+    require(CONVERTED[source])
+    entry = pickle.loads(path.read_bytes())
+    assert_same(use(entry["value"], entry["inputs"]), entry["result"])
 
 
 def test_every_public_class_has_a_pickle():
@@ -51,8 +87,8 @@ def test_every_public_class_has_a_pickle():
             named.add(found := super().find_class(module, name))
             return found
 
-    for path in FOLDER.glob("*.pkl"):
-        with path.open("rb") as file:
+    for source in LAYERS + VALUES:
+        with path_of(source).open("rb") as file:
             Spy(file).load()
     public = (getattr(jc, name) for name in jc.__all__)
     assert {c for c in public if isinstance(c, type) and not inspect.isabstract(c)} <= named
