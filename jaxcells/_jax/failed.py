@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxcells._jax.slopes import times
 from jaxcells._jax.values import PyTree, is_inexact
@@ -42,3 +44,25 @@ def _nan(x: Array) -> Array:
 
 
 _nan.defjvps(lambda tangent, nan, x: times(nan, tangent))
+
+
+def finite_part(x: Array, *, of_cotangent: bool = False) -> Array:
+    """`x` with 0 for NaN and infinities, in its value and its tangents; or else in its cotangents.
+
+    The other direction passes unchanged. It keeps a NaN out of a product with a matrix whose zeros
+    stand for no dependence. The caller must carry the NaN to where it belongs.
+    """
+    return _finite_part.bind(x, active=not of_cotangent)
+
+
+def _cleared(x: Array, *, active: bool) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0) if active else x
+
+
+# A primitive, since JAX could not tell that it is linear wherever it is given finite numbers.
+_finite_part = Primitive("jaxcells_finite_part")
+_finite_part.def_impl(_cleared)
+_finite_part.def_abstract_eval(lambda x, active: x)
+mlir.register_lowering(_finite_part, mlir.lower_fun(_cleared, multiple_results=False))
+ad.deflinear2(_finite_part, lambda ct, _, active: [_finite_part.bind(ct, active=not active)])
+batching.defvectorized(_finite_part)

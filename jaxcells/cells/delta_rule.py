@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from jaxcells.cells.mixer import in_chunks
-from jaxcells.core.placement import select
+from jaxcells._jax.failed import finite_part
+from jaxcells.cells.mixer import from_chunks, in_chunks
 
 # The work of a step grows with the chunk. On a CPU, 8 and 32 steps were both slower.
 _CHUNK = 16
@@ -44,20 +44,44 @@ def delta_sequence(
 ) -> tuple[Array, Array]:
     """The last memory and all that is read. Where `reset` is true, a step starts from `initial`."""
     drives = drives._replace(g=jnp.maximum(drives.g, _FORGOTTEN))
-    # A product over a chunk would carry NaN to earlier steps and across a reset, as 0 × NaN. So it
-    # is taken out, and put back where the steps would have carried it.
-    length = len(drives.g)
-    broken = ~jnp.stack([jnp.isfinite(a).reshape(length, -1).all(1) for a in drives]).all(0)
-    steps = jnp.arange(length)
-    latest = jnp.where(broken, steps, jnp.where(jnp.isfinite(memory).all(), -2, -1))
-    spoilt = jax.lax.cummax(latest) >= (
-        -1 if reset is None else jax.lax.cummax(jnp.where(reset, steps, -1))
-    )
-    drives = select(broken, jax.tree.map(jnp.zeros_like, drives), drives)
-    memory = jnp.where(jnp.isfinite(memory), memory, 0)
+    length = drives.g.shape[0]
+    size = _CHUNK if jax.export.is_symbolic_dim(length) else min(length, _CHUNK)
+    # A product over a chunk would carry NaN to the wrong steps and across a reset, as 0 × NaN. So
+    # it is kept out, be it in a value, a tangent or a cotangent, and goes round by a sum of zeros.
+    zeros = sum(jax.vmap(_zero_or_nan)(part) for part in drives)
+    if reset is not None:
+        zeros += jnp.where(reset, _zero_or_nan(initial), 0)
+    first = _zero_or_nan(memory)
+    memory, drives, initial = jax.tree.map(finite_part, (memory, drives, initial))
+    drives, reset, zeros = in_chunks((drives, reset, zeros), size)
     with jax.default_matmul_precision("highest"):
         last, reads = _chunked(memory, drives, reset, initial)
-    return select(spoilt[-1], jnp.nan, last), select(spoilt, jnp.nan, reads)
+    # Squared, so that a NaN value has a NaN derivative.
+    spoilt = _running_sums(first, zeros, reset) ** 2
+    reads = finite_part(reads, of_cotangent=True) + spoilt[..., None]
+    return finite_part(last, of_cotangent=True) + spoilt[-1, -1], from_chunks(reads, length)
+
+
+def _zero_or_nan(array: Array) -> Array:
+    return (0 * array).sum()
+
+
+def _running_sums(first: Array, terms: Array, reset: Array | None) -> Array:
+    """`first` plus the `terms` up to each step of each chunk. A reset starts the sum anew."""
+
+    def across(total: Array, chunk: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        terms, reset = chunk
+        sees, restarted = _episodes(reset, len(terms))
+        sums = jnp.where(sees, terms[None], 0).sum(1) + jnp.where(restarted, 0, total)
+        return sums[-1], sums
+
+    return jax.lax.scan(across, first, (terms, reset))[1]
+
+
+def _episodes(reset: Array | None, size: int) -> tuple[Array, Array]:
+    """Within a chunk, whether step i sees step j, and whether there was a reset by step i."""
+    episode = jnp.zeros(size, jnp.int32) if reset is None else jnp.cumsum(reset, dtype=jnp.int32)
+    return jnp.tri(size, dtype=bool) & (episode[:, None] == episode[None]), episode > 0
 
 
 class _Chunk(NamedTuple):
@@ -84,20 +108,13 @@ def _chunked(
             return memory, reads
         return memory + chunk.restarted * initial, reads + chunk.read
 
-    length = len(drives.g)
-    size = min(length, _CHUNK)
-    drives, reset = in_chunks((drives, reset), size)
     chunks = jax.vmap(_solved, (0, 0, None))(drives, reset, initial)
-    last, reads = jax.lax.scan(across, memory, chunks)
-    return last, reads.reshape(-1, reads.shape[-1])[:length]
+    return jax.lax.scan(across, memory, chunks)
 
 
 def _solved(drives: Drive, reset: Array | None, initial: Any) -> _Chunk:
     q, k, v, beta, g = drives
-    sees = jnp.tri(len(g), dtype=bool)  # Step i sees step j.
-    if reset is not None:
-        episode = jnp.cumsum(reset, dtype=jnp.int32)
-        sees &= episode[:, None] == episode[None]
+    sees, anew = _episodes(reset, len(g))
     # Each decay is summed over its own steps. As a difference of two running sums, it would lose
     # its digits after a strong decay.
     summing = sees.astype(g.dtype)
@@ -105,9 +122,9 @@ def _solved(drives: Drive, reset: Array | None, initial: Any) -> _Chunk:
     decay = jnp.exp(summing @ g)[:, None]  # of the memory that the step's episode began with
     read = restarted = None
     if reset is not None:
-        fresh = jnp.where(episode[:, None] > 0, decay, 0)
+        fresh = jnp.where(anew[:, None], decay, 0)
         v, read, restarted = v - fresh * (k @ initial), fresh * (q @ initial), fresh[-1, 0]
-        decay = jnp.where(episode[:, None] > 0, 0, decay)
+        decay = jnp.where(anew[:, None], 0, decay)
     system = beta[:, None] * between * (k @ k.T)
     inverse = solve_triangular(
         system, jnp.eye(len(g), dtype=g.dtype), lower=True, unit_diagonal=True

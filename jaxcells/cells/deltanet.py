@@ -12,12 +12,14 @@ from jaxcells.cells.delta_rule import Drive, delta_sequence, delta_step
 from jaxcells.cells.mixer import Mixer, check_whole, draw_dt_bias, draw_layer, linear
 from jaxcells.core.checks import check_count, check_flag, check_number, name_of
 from jaxcells.core.placement import real_dtype, widened
+from jaxcells.core.serving import serialisable
 from jaxcells.core.types import DType, Params
 
 # What the authors' code adds to the squared length of a query or a key.
 _EPSILON = 1e-6
 
 
+@serialisable
 class DeltaNetState(NamedTuple):
     """The past inputs of DeltaNet's convolutions, oldest first, and each head's memory."""
 

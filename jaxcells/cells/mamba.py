@@ -9,12 +9,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.mixer import Mixer, check_whole, draw_dt_bias, draw_layer, in_chunks, linear
+from jaxcells.cells.mixer import (
+    Mixer,
+    check_whole,
+    draw_dt_bias,
+    draw_layer,
+    from_chunks,
+    in_chunks,
+    linear,
+)
 from jaxcells.core.checks import check_choice, check_count, check_flag, check_number, name_of
 from jaxcells.core.placement import real_dtype, select, widened
+from jaxcells.core.serving import serialisable
 from jaxcells.core.types import DType, Params
 
+# The chunks of a program that is exported for any length are sized for this one.
+_USUAL_LENGTH = 1024
 
+
+@serialisable
 class MambaState(NamedTuple):
     """The past inputs of Mamba's convolution, oldest first, and the state of its state space."""
 
@@ -204,11 +217,12 @@ def _selective_scan(
         dt, kept = (dt, h) if cut is None else select(cut, (0, 0), (dt, h))
         return jnp.exp(dt[None] * a) * kept + added, h
 
-    length = len(drives.dt)
-    drives, reset = in_chunks((drives, reset), math.isqrt(length))
+    length = drives.dt.shape[0]
+    size = math.isqrt(_USUAL_LENGTH if jax.export.is_symbolic_dim(length) else length)
+    drives, reset = in_chunks((drives, reset), size)
     run = functools.partial(jax.lax.scan, jax.checkpoint(within, prevent_cse=False))
     added, _ = jax.vmap(run, (None, 0))(jnp.zeros_like(h), (drives, reset))
     cut = None if reset is None else reset.any(1)
     last, starts = jax.lax.scan(across, h, (drives.dt.sum(1), added, cut))
     _, reads = jax.vmap(run)(starts, (drives, reset))
-    return last, reads.reshape(-1, reads.shape[-1])[:length]
+    return last, from_chunks(reads, length)

@@ -93,7 +93,7 @@ def _taps(past: Array, inputs: Array, breaks: Breaks) -> tuple[list[Array], Arra
     """
     taps, last = [inputs], list[Array]()
     if breaks.keep is not None:  # Entry t counts the steps up to the last kept one before t.
-        counts = jnp.where(breaks.keep, jnp.arange(1, len(inputs) + 1), 0)
+        counts = jnp.where(breaks.keep, jnp.arange(1, inputs.shape[0] + 1), 0)
         previous = jnp.pad(jax.lax.cummax(counts), (1, 0))
     for age in reversed(range(len(past))):
         delayed = jnp.concatenate([past[age, None], taps[0]])
@@ -114,10 +114,16 @@ def in_chunks(tree: PyTree, size: int) -> PyTree:
     """Each leaf `(T, ...)` as `(chunks, size, ...)`, with zeros after its end."""
 
     def one(leaf: Array) -> Array:
-        padding = [(0, -len(leaf) % size)] + [(0, 0)] * (leaf.ndim - 1)
-        return jnp.pad(leaf, padding).reshape(-1, size, *leaf.shape[1:])
+        count = (leaf.shape[0] + size - 1) // size
+        padding = [(0, count * size - leaf.shape[0])] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding).reshape(count, size, *leaf.shape[1:])
 
     return jax.tree.map(one, tree)
+
+
+def from_chunks(chunks: Array, length: int) -> Array:
+    """The array of that length which `in_chunks` was given."""
+    return jax.lax.dynamic_slice_in_dim(jax.lax.collapse(chunks, 0, 2), 0, length)
 
 
 def linear(layer: Params, x: Array) -> Array:

@@ -150,6 +150,25 @@ def test_a_nan_spoils_the_rest_of_its_episode_and_no_more(cell):
 
 @pytest.mark.slow
 @both_cells
+def test_a_nan_tangent_or_cotangent_stays_in_its_episode(cell):
+    xs, resets = normal(T, 2), np.isin(np.arange(T), [3, 22])
+    spoilt = np.where(np.arange(T)[:, None] == 19, np.nan, xs)
+
+    def compute(layer, params, xs, spoilt):
+        state = layer.init_state(params)
+        _, push = jax.linearize(lambda *args: layer(params, *args, resets=resets)[0], state, xs)
+        return push(state, spoilt), jax.linear_transpose(push, state, xs)(spoilt)
+
+    got, expected = both_ways(cell, compute, xs, spoilt)
+    tangent, (of_state, cotangent) = got
+    assert np.flatnonzero(np.isnan(tangent[:, 0])).tolist() == [19, 20, 21]
+    assert np.flatnonzero(np.isnan(cotangent[:, 0])).tolist() == [*range(3, 20)]
+    require_finite(of_state)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4, 1e-4), got, expected)
+
+
+@pytest.mark.slow
+@both_cells
 def test_strong_decays_neither_overflow_nor_blur_the_weak_ones(cell):
     def compute(layer, params, xs):
         # A step's log-decay is either far below −10⁴ or nearly 0, depending on its input.
