@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.core.placement import select
+from jaxcells.core.prefixes import associative_scan
 
 
 class _Map(NamedTuple):
@@ -29,7 +30,7 @@ def affine_scan(a: Array, b: Array, cut: Array | None = None) -> Array:
             return _Map(then.a * first.a, then.a * first.b + then.b, first.cut)
         return _Map(then.a @ first.a, jnp.matvec(then.a, first.b) + then.b, first.cut)
 
-    return jax.lax.associative_scan(compose, _Map(a, b, cut)).b
+    return associative_scan(compose, _Map(a, b, cut)).b
 
 
 def transposed_affine_scan(a: Array, b: Array) -> Array:

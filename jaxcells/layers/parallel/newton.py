@@ -110,8 +110,8 @@ def _iterate(
 def _signs(like: Array) -> Array:
     """Fixed random signs for each step and unit. The samples of a batch share them."""
     length, *batch, size = like.shape
-    table = np.random.default_rng(0).choice([-1, 1], (min(length, 61), size))
-    return jnp.resize(table.astype(like.dtype), (length, *[1] * len(batch), size))
+    table = np.random.default_rng(0).choice([-1, 1], (61, *[1] * len(batch), size))
+    return jnp.asarray(table, like.dtype)[jnp.arange(length) % len(table)]
 
 
 def _sizes(value: Array, passed: Array) -> Array:
