@@ -12,7 +12,9 @@ from jax import Array
 from jaxcells._jax.values import concrete_or_none, eagerly_if, is_traced
 from jaxcells.core.checks import checked_array, name_of
 from jaxcells.core.placement import select, widened
-from jaxcells.core.types import Shape
+from jaxcells.core.prefixes import associative_scan
+from jaxcells.core.stamps import spacing, too_coarse
+from jaxcells.core.types import DType, Shape
 
 
 class Schedule(NamedTuple):
@@ -21,7 +23,7 @@ class Schedule(NamedTuple):
     keep: Array | None
     reset: Array | None
     dt: Array | None
-    valid: Array | None  # (*batch,): false for a sample with impossible lengths or times
+    valid: Array | None  # (*batch,): false for impossible lengths or times, or too coarse times
 
 
 class Plan(NamedTuple):
@@ -51,9 +53,9 @@ def make_schedule(
     resets = checked_array(owner, "resets", resets, "b", full)
     times = checked_array(owner, "times", times, "iuf", (plan.steps,), full)
     t0 = checked_array(owner, "t0", t0, "iuf", (), plan.batch)
-    if (values := concrete_or_none(lengths)) is not None and (
-        (values < 0) | (values > plan.steps)
-    ).any():
+    known = not jax.export.is_symbolic_dim(plan.steps)
+    values = concrete_or_none(lengths) if known else None
+    if values is not None and ((values < 0) | (values > plan.steps)).any():
         raise ValueError(
             f"{name_of(owner)}: expected lengths from 0 to T = {plan.steps}, "
             f"got {values.min()} to {values.max()}."
@@ -63,18 +65,28 @@ def make_schedule(
 
     # Concrete stamps are worked on at once, even inside `jit`, so that bad ones can raise.
     checkable = times is not None and not is_traced((lengths, mask, resets, times, t0))
+    checkable &= not any(map(jax.export.is_symbolic_dim, full))
+    dtypes = tuple(None if stamps is None else stamps.dtype for stamps in (times, t0))
     with eagerly_if(checkable):
-        schedule = _schedule(plan, lengths, mask, resets, _exact_parts(times), _exact_parts(t0))
+        exact = _exact_parts(times), _exact_parts(t0)
+        schedule, coarse = _schedule(plan, dtypes, lengths, mask, resets, *exact)
     if (valid := concrete_or_none(schedule.valid)) is None:
         return schedule
-    if not valid.all():
-        side = "after the last" if plan.reverse else "before the first"
+    if valid.all():
+        return schedule._replace(valid=None)
+    sample = tuple(np.argwhere(~valid)[0].tolist())
+    if np.asarray(coarse)[sample]:
+        given = f"{times.dtype} times" + ("" if t0 is None else f" and a {t0.dtype} t0")
         raise ValueError(
-            f"{name_of(owner)}: expected times that are finite and never decrease over the kept "
-            f"steps, with t0 at or {side} of them; got others for the sample at "
-            f"{tuple(np.argwhere(~valid)[0].tolist())}."
+            f"{name_of(owner)}: got {given} too coarse for their gaps, for the sample at {sample}. "
+            "Expected integers, NumPy's float64, or stamps whose origin was subtracted before they "
+            "were rounded."
         )
-    return schedule._replace(valid=None)
+    side = "after the last" if plan.reverse else "before the first"
+    raise ValueError(
+        f"{name_of(owner)}: expected times that are finite and never decrease over the kept "
+        f"steps, with t0 at or {side} of them; got others for the sample at {sample}."
+    )
 
 
 def t0_for(owner: object, t0: Any, direction: str) -> Any:
@@ -114,8 +126,17 @@ def _parts_on_device(times: Array) -> Array:
     return jnp.stack([times - low, low], -1).astype(float)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _schedule(plan: Plan, lengths: Any, mask: Any, resets: Any, times: Any, t0: Any) -> Schedule:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _schedule(
+    plan: Plan,
+    dtypes: tuple[DType, DType],
+    lengths: Array | None,
+    mask: Array | None,
+    resets: Array | None,
+    times: Array | None,
+    t0: Array | None,
+) -> tuple[Schedule, Array | None]:
+    """Also which samples' times are too coarse. `dtypes` are those that times and t0 came in."""
     rank = len(plan.batch)
 
     def time_first(array: Array) -> Array:
@@ -123,10 +144,10 @@ def _schedule(plan: Plan, lengths: Any, mask: Any, resets: Any, times: Any, t0: 
 
     keep = None if mask is None else time_first(mask)
     reset = None if resets is None else time_first(resets)
-    dt = valid = None
+    dt = valid = coarse = None
     if lengths is not None:
         lengths = lengths.astype(int)
-        within = jnp.arange(plan.steps).reshape(-1, *[1] * rank) < lengths[None]
+        within = jnp.arange(plan.steps).reshape(plan.steps, *[1] * rank) < lengths[None]
         keep = within if keep is None else keep & within
         valid = (lengths >= 0) & (lengths <= plan.steps)
     if reset is not None and keep is not None:
@@ -134,17 +155,26 @@ def _schedule(plan: Plan, lengths: Any, mask: Any, resets: Any, times: Any, t0: 
     if times is not None:
         shared = times.ndim == 2 and rank > 0
         stamps = jnp.expand_dims(times, range(1, rank + 1)) if shared else time_first(times)
-        dt = _gaps(plan, stamps, t0, keep, reset)
-        good = (dt >= 0) & jnp.isfinite(dt)
-        dt = jnp.where(good, dt, 0)
-        valid = good.all(0) if valid is None else valid & good.all(0)
-    return Schedule(keep, reset, dt, valid)
+        dt, coarse = _gaps(plan, dtypes, stamps, t0, keep, reset)
+        good = ((dt >= 0) & jnp.isfinite(dt)).all(0)
+        valid = good & ~coarse if valid is None else valid & good & ~coarse
+        coarse &= good
+        dt = select(valid[None], dt, 0)
+    return Schedule(keep, reset, dt, valid), coarse
 
 
 def _gaps(
-    plan: Plan, stamps: Array, t0: Array | None, keep: Array | None, reset: Array | None
-) -> Array:
-    """The time since the previous kept step, in the direction of travel; 0 at dropped steps."""
+    plan: Plan,
+    dtypes: tuple[DType, DType],
+    stamps: Array,
+    t0: Array | None,
+    keep: Array | None,
+    reset: Array | None,
+) -> tuple[Array, Array]:
+    """The time since the previous kept step, in the direction of travel; 0 at dropped steps.
+
+    Also whether each sample's stamps are too coarse for those gaps.
+    """
     shape = (plan.steps, *plan.batch)
     keep = jnp.ones(shape, bool) if keep is None else keep
     fresh = jnp.zeros(shape, bool) if reset is None else reset
@@ -163,11 +193,20 @@ def _gaps(
 
     if plan.reverse:
         keep, fresh, stamps = keep[::-1], fresh[::-1], stamps[::-1]
-    seen, last = jax.lax.associative_scan(latest, (keep, stamps)) if plan.steps else (keep, stamps)
+    seen, last = associative_scan(latest, (keep, stamps))
     seen = jnp.concatenate([jnp.zeros_like(seen[:1]), seen[:-1]])
     last = jnp.concatenate([last[:1], last[:-1]])
     first = stamps if t0 is None else t0
     previous = select(seen, last, first)
     previous = select(fresh, first if plan.restart_at_t0 else stamps, previous)
     gaps = select(keep, (stamps - previous).sum(-1), 0)
-    return -gaps[::-1] if plan.reverse else gaps
+
+    between = keep & seen & ~fresh  # The gap lies between two stamps, and does not start at t0.
+    whole = ((stamps % 1 == 0) & (previous % 1 == 0)).all(-1)
+    at_end, at_start = (spacing(a[..., 0], dtypes[0]) for a in (stamps, previous))
+    coarse = too_coarse(gaps, jnp.maximum(at_end, at_start), whole, between)
+    if t0 is not None:  # Judged with and without it, since one long gap would lift the mean.
+        at_start = select(between, at_start, spacing(previous[..., 0], dtypes[1]))
+        counted = keep if plan.restart_at_t0 else keep & ~fresh
+        coarse |= too_coarse(gaps, jnp.maximum(at_end, at_start), whole, counted)
+    return -gaps[::-1] if plan.reverse else gaps, coarse
