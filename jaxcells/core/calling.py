@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.checks import name_of
-from jaxcells.core.contents import contents
+from jaxcells.core.contents import contents, ignore_changes
 from jaxcells.core.keywords import Context
 from jaxcells.core.mapping import PerSample
 from jaxcells.core.types import Params, PyTree
@@ -64,7 +64,9 @@ def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def call(self: Any, static: tuple[Any, Any], *args: Any, **context: Any) -> Any:
-        return method(self, *args, **context, **dict(static[0]))
+        result = method(self, *args, **context, **dict(static[0]))
+        ignore_changes(self, static[1])
+        return result
 
     call.__name__ = method.__name__
     jitted = jax.jit(call, static_argnums=(0, 1), keep_unused=True)

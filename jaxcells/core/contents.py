@@ -1,21 +1,35 @@
 """What a layer holds at this moment, as a key for whatever is cached about it.
 
 A layer always equals itself. Were it the only key, a list, an array or a module among its options
-could be changed in place, and the old results would stay in force.
+could be changed in place, as could a global that its code reads, and the old results would stay in
+force.
 """
 
 import functools
 import types
 import weakref
-from collections.abc import Callable, Hashable, MutableMapping, MutableSequence, MutableSet
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    MutableMapping,
+    MutableSequence,
+    MutableSet,
+)
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxcells.core.reach import read_by_class, read_by_function, wrapped_by
+
 _PLAIN = frozenset({type(None), bool, int, float, str})
-_FIXED = type, types.FunctionType, types.ModuleType, jax.Array
+_DESCRIPTORS = property, functools.cached_property, staticmethod, classmethod
 _UNCHANGING = weakref.WeakValueDictionary[int, Any]()  # by their `id`
+_BEFORE_TRACING: dict[Hashable, Hashable] = {}
+_KEPT = 256  # entries of a cache
+# No setting lies deeper than this, and a figure or a logger could lead past Python's own limit.
+_DEEPEST = 64
 
 
 class _Same:
@@ -31,52 +45,81 @@ class _Same:
         return id(self.value)
 
 
-def is_ours(code: type | Callable[..., object]) -> bool:
-    """Whether a class or a function is this library's."""
-    return code.__module__.partition(".")[0] == "jaxcells"
-
-
 def contents(value: Any) -> Hashable:
-    """A hashable copy of all that can be reached from `value` through attributes and items.
+    """A hashable copy of all that `value` reaches through attributes, items and users' code.
 
     It is None if none of that can change, as with the library's own layers.
     """
     if id(value) in _UNCHANGING:
         return None
+    copied = _copy(value)
+    return _BEFORE_TRACING.get(copied, copied) if _BEFORE_TRACING else copied
+
+
+def ignore_changes(value: Any, before: Hashable) -> None:
+    """Take the contents of `value` for what they were `before` its own code was traced.
+
+    Code that logs to a list would otherwise be compiled again at every call.
+    """
+    if before is not None and (after := _copy(value)) != before:
+        _BEFORE_TRACING[after] = before
+        if len(_BEFORE_TRACING) > _KEPT:
+            del _BEFORE_TRACING[next(iter(_BEFORE_TRACING))]
+
+
+def _copy(root: Any) -> Hashable:
     seen: dict[int, tuple[int, Any]] = {}
 
-    def each(values: Any) -> tuple[Hashable, ...]:
-        return tuple([item if type(item) in _PLAIN else copy(item) for item in values])
+    def each(values: Iterable[Any], depth: int) -> tuple[Hashable, ...]:
+        return tuple([item if type(item) in _PLAIN else copy(item, depth + 1) for item in values])
 
-    def copy(value: Any) -> Hashable:
-        if isinstance(value, tuple):
-            return each(value)
-        if isinstance(value, _FIXED) or type(value).__module__.startswith(("jax.", "jaxlib.")):
-            return _Same(value) if isinstance(value, jax.Array) else _key(value)
+    def copy(value: Any, depth: int) -> Hashable:
+        if isinstance(value, jax.Array) or depth > _DEEPEST:
+            return _Same(value)
         if id(value) in seen:
             return _Same, seen[id(value)][0]
+        if (read := _read_by(value)) is not None and not read:
+            return _key(value)
+        if isinstance(value, tuple):
+            return each(value, depth)
         seen[id(value)] = len(seen), value
+        if read is not None:
+            return _key(value), each(read, depth)
         if isinstance(value, np.ndarray):
             return value.shape, value.dtype, hash(value.tobytes())
         if isinstance(value, MutableMapping):
-            return tuple(value), each(value.values())
+            return tuple(value), each(value.values(), depth)
         if isinstance(value, MutableSequence | MutableSet):
-            return each(value)
+            return each(value, depth)
         if isinstance(value, functools.partial):
-            return each((value.func, value.args, value.keywords))
+            return each((value.func, value.args, value.keywords), depth)
         if isinstance(value, types.MethodType):
-            return value.__func__, copy(value.__self__)
+            return each((value.__func__, value.__self__), depth)
         attributes = object.__getstate__(value)
         if _is_frozen(value) and isinstance(attributes, dict):
             attributes = tuple(attributes.items())
-        return _key(value) if attributes is None else each((type(value), attributes))
+        return each((type(value), attributes), depth), None if attributes else _key(value)
 
-    copied = copy(value)
+    copied = copy(root, 0)
     if not (seen and all(_is_frozen(each) for _, each in seen.values())):
         return copied
-    if hasattr(value, "__weakref__"):
-        _UNCHANGING[id(value)] = value
+    if hasattr(root, "__weakref__"):
+        _UNCHANGING[id(root)] = root
     return None
+
+
+def _read_by(value: object) -> list[object] | None:
+    """What a piece of code can read that a user may change; None if `value` is data."""
+    if isinstance(value, type):
+        return read_by_class(value)
+    if isinstance(value, types.FunctionType):
+        return read_by_function(value)
+    if isinstance(value, types.ModuleType | types.CodeType):
+        return []
+    if isinstance(value, functools.partial):
+        return None
+    of_jax = type(value).__module__.startswith(("jax.", "jaxlib."))
+    return wrapped_by(value) if of_jax or isinstance(value, _DESCRIPTORS) else None
 
 
 def _is_frozen(value: Any) -> bool:
@@ -90,7 +133,7 @@ def _key(value: Any) -> Hashable:
 
 def cached_by_contents(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`lru_cache` for a function of a layer."""
-    cached = functools.lru_cache(256)(lambda layer, _: function(layer))
+    cached = functools.lru_cache(_KEPT)(lambda layer, _: function(layer))
     wrapper: Any = functools.wraps(function)(lambda layer: cached(layer, contents(layer)))
     wrapper.cache_clear = cached.cache_clear
     return wrapper

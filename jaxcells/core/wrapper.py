@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.core.checks import hint_for, name_of
-from jaxcells.core.contents import is_ours
 from jaxcells.core.description import Description
 from jaxcells.core.layer import Component, Layer
+from jaxcells.core.reach import is_ours
 from jaxcells.core.types import DType, Params, PyTree, State
 
 

@@ -97,3 +97,38 @@ def test_bad_broadcast_dims():
     for dims in (2,), (-3,), (1, -1):
         with pytest.raises(ValueError, match=r"distinct axes of x, of shape \(3, 4\), got \("):
             jc.Dropout(0.5, broadcast_dims=dims)({}, None, np.ones((3, 4), np.float32))
+
+
+def locked(*dims):
+    return jc.Dropout(0.5, broadcast_dims=dims)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        jc.Recurrence(locked(-2)),
+        jc.Recurrence(jc.Chain(jc.GRUCell(2, 2), jax.nn.relu, locked(-2))),
+        jc.Recurrence(jc.Chain(jc.Residual(jc.Chain(locked(0))), jc.GRUCell(2, 2))),
+        jc.Recurrence(jc.Chain(jc.MinGRUCell(2, 2), locked(-2)), parallel=True),
+        jc.Chain(jc.GRUCell(2, 2), locked(-2)),
+        jc.Chain(locked(-2), jc.Dense(2, 2), jc.Recurrence(jc.GRUCell(2, 2), time_major=True)),
+        jc.Chain(jc.Bidirectional(jc.GRUCell(2, 2), return_sequence=False), locked(-2)),
+    ],
+)
+def test_a_mask_is_not_shared_over_the_batch(model):
+    params = jax.eval_shape(model.init, KEY)
+    with pytest.raises(ValueError, match=r"axis \d is the batch's"):
+        jax.eval_shape(model, params, None, np.ones((3, 3, 2), np.float32), key=KEY)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        jc.Chain(locked(-2), jc.Recurrence(jc.GRUCell(2, 2)), locked(1)),
+        jc.Chain(locked(0), jc.Recurrence(jc.GRUCell(2, 2), time_major=True), locked(-3)),
+        jc.Recurrence(jc.Chain(jc.GRUCell(2, 2), locked(-1))),
+    ],
+)
+def test_a_mask_may_be_shared_over_time_or_features(model):
+    params, xs = jax.eval_shape(model.init, KEY), np.ones((3, 3, 2), np.float32)
+    assert jax.eval_shape(model, params, None, xs, key=KEY)[0].shape == xs.shape
