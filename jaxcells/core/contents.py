@@ -131,6 +131,12 @@ def _key(value: Any) -> Hashable:
     return _Same(value) if type(value).__hash__ is None else value
 
 
+def cached_if_unchanging(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A cache for a quick function of a layer: it spends no time on one that could change."""
+    cached = functools.lru_cache(_KEPT)(lambda same: function(same.value))
+    return lambda layer: cached(_Same(layer)) if id(layer) in _UNCHANGING else function(layer)
+
+
 def cached_by_contents(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`lru_cache` for a function of a layer."""
     cached = functools.lru_cache(_KEPT)(lambda layer, _: function(layer))

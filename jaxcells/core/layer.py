@@ -21,7 +21,7 @@ from jaxcells.core.checks import (
     name_of,
     same_structure,
 )
-from jaxcells.core.contents import cached_by_contents, contents
+from jaxcells.core.contents import cached_by_contents, cached_if_unchanging, contents
 from jaxcells.core.description import Description, is_trained, without_trained
 from jaxcells.core.inputs import InputSpec
 from jaxcells.core.keywords import Keywords
@@ -60,6 +60,7 @@ class Component(ABC):
         return list(_among(vars(self).values()))
 
     @property
+    @cached_if_unchanging
     def _description(self) -> Description:
         return self._described([part._description for part in self._inner])
 
