@@ -40,7 +40,8 @@ def failed_unless(
 
 @jax.custom_jvp
 def _nan(x: Array) -> Array:
-    return jnp.full_like(x, jnp.nan)
+    # Under `vmap` it must be batched as its tangent is. The compiler removes the select, and `x`.
+    return jnp.where(jnp.zeros_like(x, bool), x, jnp.full_like(x, jnp.nan))
 
 
 _nan.defjvps(lambda tangent, nan, x: times(nan, tangent))

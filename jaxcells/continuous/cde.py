@@ -17,6 +17,7 @@ from jaxcells.core.checks import check_choice, check_count, check_shape
 from jaxcells.core.description import Description
 from jaxcells.core.layer import Component, Layer
 from jaxcells.core.placement import select
+from jaxcells.core.serving import serialisable
 from jaxcells.core.types import DType, Params
 from jaxcells.layers.dense import Dense
 from jaxcells.layers.stateless import as_layer
@@ -28,6 +29,7 @@ _MAX_STEPS = 512  # A gradient makes room for this many in every interval.
 _FEW_CHANNELS = 8  # Up to here, a sum of columns is used: it joins the operations around it.
 
 
+@serialisable
 class CDEState(NamedTuple):
     """The output `h`, the last input and the path's slope there, and which of those are known."""
 
@@ -115,8 +117,6 @@ class CDECell(SolvingCell):
         x = select(jnp.isnan(x), state.x, x)
         h = select(fresh, self._initial(params["initial"], None, x)[0], state.h)
         change = select(fresh, 0, x - state.x)
-        # A bad dt is NaN. It fails the solve, and reaches nothing else.
-        h, dt = select(jnp.isnan(dt), jnp.nan, h), select(jnp.isnan(dt), 0, dt)
         bend = select(sloped, state.slope * dt.astype(x.dtype) - change, 0)
 
         def f(s: Array, h: Array, own: Params) -> Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.failed import failed_unless
 from jaxcells._jax.values import is_inexact
 from jaxcells.core.batch_axes import told_batch
 from jaxcells.core.calling import check_given, checked_context, compiled, context_for
@@ -106,8 +107,8 @@ class Recurrence(Layer):
             resets: `(*batch, T)` booleans, true where the state returns to the initial state
                 before the step. Time may restart there.
             times: `(T,)` or `(*batch, T)` stamps for a timed cell, which gets the gap since the
-                previous kept step as `dt`. NumPy stamps are differenced exactly; through `jit`
-                they arrive rounded, so subtract their origin first.
+                previous kept step as `dt`. NumPy stamps are differenced exactly. Through `jit`
+                they arrive rounded, and give NaN if too coarse: subtract their origin first.
             t0: The time at which `state` holds, a scalar or `(*batch,)`. Default: the first kept
                 stamp in the direction of travel. Of the dict that `Bidirectional` takes, it uses
                 the entry for its own direction.
@@ -144,7 +145,8 @@ class Recurrence(Layer):
             filler = self.cell._description.filler if is_inexact(x) else 0
             return select(schedule.keep, x, jnp.full_like(x, filler))
 
-        own = {} if schedule.dt is None else {"dt": schedule.dt}
+        valid = None if schedule.valid is None else schedule.valid[None]
+        own = {} if schedule.dt is None else {"dt": filled_unless(valid, schedule.dt, 0)}
         if "key" in context:
             own["key"] = jax.random.split(context.pop("key"), plan.steps)
 
@@ -152,17 +154,19 @@ class Recurrence(Layer):
         steps = Steps(jax.tree.map(by_step, xs), schedule.keep, schedule.reset, own)
         run = fused if self.fused else parallel if self.parallel else scan
         with told_batch(dict(enumerate(plan.batch))):
-            state, ys = run(sweep, state, steps, self.reverse, self.checkpoint)
+            last, ys = run(sweep, state, steps, self.reverse, self.checkpoint)
 
-        def arranged(y: Array) -> Array:
-            if not self.return_sequence:
-                return filled_unless(
-                    schedule.valid, _last_kept(y, schedule.keep, self.reverse), jnp.nan
-                )
-            valid = None if schedule.valid is None else schedule.valid[None]
-            return jnp.moveaxis(filled_unless(valid, y, jnp.nan), 0, plan.time_axis)
+        def moved(tree: PyTree, source: int, destination: int) -> PyTree:
+            return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), tree)
 
-        return jax.tree.map(arranged, ys), filled_unless(schedule.valid, state, jnp.nan)
+        rank = len(plan.batch)
+        if not self.return_sequence:
+            ys = jax.tree.map(lambda y: _last_kept(y, schedule.keep, self.reverse), ys)
+        # Only the batch comes first in all of these.
+        inputs = state, moved(xs, plan.time_axis, rank), moved(schedule.dt, 0, rank)
+        results = moved(ys, 0, rank) if self.return_sequence else ys, last
+        ys, last = failed_unless(schedule.valid, results, shared=(params, context), own=inputs)
+        return moved(ys, rank, plan.time_axis) if self.return_sequence else ys, last
 
     @compiled
     def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
@@ -218,6 +222,6 @@ class Recurrence(Layer):
 def _last_kept(ys: Array, keep: Array | None, reverse: bool) -> Array:
     """The output of the last kept step in the direction of travel; zeros if there is none."""
     if keep is None:
-        return ys[0 if reverse else -1] if len(ys) else ys.sum(0)
+        return ys[0 if reverse else -1] if ys.shape[0] else ys.sum(0)
     last = keep & (jax.lax.cumsum(keep.astype(jnp.int32), 0, reverse=not reverse) == 1)
     return select(last, ys, jnp.zeros_like(ys)).sum(0, dtype=ys.dtype)

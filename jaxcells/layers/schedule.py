@@ -22,7 +22,7 @@ class Schedule(NamedTuple):
 
     keep: Array | None
     reset: Array | None
-    dt: Array | None
+    dt: Array | None  # meaningless for a sample that is not valid
     valid: Array | None  # (*batch,): false for impossible lengths or times, or too coarse times
 
 
@@ -159,7 +159,6 @@ def _schedule(
         good = ((dt >= 0) & jnp.isfinite(dt)).all(0)
         valid = good & ~coarse if valid is None else valid & good & ~coarse
         coarse &= good
-        dt = select(valid[None], dt, 0)
     return Schedule(keep, reset, dt, valid), coarse
 
 

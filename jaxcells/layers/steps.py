@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.cells.timed import known_valid
 from jaxcells.core.calling import split_flags
 from jaxcells.core.placement import select
 from jaxcells.core.types import Params, PyTree, Shape, State
@@ -50,7 +51,8 @@ class Sweep:
     def step(self, state: State, step: Steps) -> tuple[State, Array]:
         """The body of the scan: the state after `step`, and the output."""
         context = dict(self.flags) | self.context | step.context
-        y, after = self.cell(self.params, self.before(state, step), step.x, **context)
+        with known_valid(step.context.get("dt")):  # It is from the schedule.
+            y, after = self.cell(self.params, self.before(state, step), step.x, **context)
         if step.keep is not None:
             after, y = select(step.keep, (after, y), (state, jax.tree.map(jnp.zeros_like, y)))
         return after, after if self.outputs_state else y

@@ -43,6 +43,8 @@ def test_only_the_failed_sample_is_spoilt():
     assert_allclose(jax.jvp(lambda x: cubes(2.0, x), (X,), (signs,))[1], expected)
     each = jax.vmap(jax.grad(lambda x, ok: (cubes(2.0, x[None], ok[None]) * SIGNS).sum()))
     assert_allclose(each(X, OK), expected)
+    compiled = jax.jit(jax.vmap(lambda x, ok: failed_unless(ok, 8 * x, own=x)))
+    assert_allclose(jax.grad(lambda x: (compiled(x, OK) * SIGNS).sum())(X), expected)
 
 
 @pytest.mark.parametrize("manual", [False, True])

@@ -1,5 +1,7 @@
 """GRU-D and CfC: missing features, options, and irregular sequences."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,6 +136,21 @@ def test_a_negative_dt_raises_or_spoils_its_own_sample(cell):
     y = np.asarray(jax.jit(lambda dt: cell(params, None, x, dt=dt)[0])(dt))
     assert np.isfinite(y[0]).all()
     assert np.isnan(y[1]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cell", [GRUD, CFC], ids=["GRUD", "CfC"])
+def test_a_negative_dt_has_nan_derivatives_unless_it_is_masked_out(cell):
+    @jax.jit
+    @functools.partial(jax.grad, argnums=(0, 1))
+    def gradient(params, dt, sample):
+        return jc.Recurrence(cell)(params, None, normal(2, 3, 2), dt=dt)[0][sample].sum()
+
+    params, dt = random_params(cell), np.array([0.5, -0.5], np.float32)
+    assert_close(gradient(params, dt, 0), jax.device_get(gradient(params, abs(dt), 0)))
+    of_params, of_dt = gradient(params, dt, 1)
+    assert any(np.isnan(leaf).all() for leaf in jax.tree.leaves(of_params))
+    assert np.isnan(of_dt).tolist() == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_a_layer_that_names_t_and_a_failure():
     assert_allclose(cell(params, state, np.array([0.25]), dt=4.0)[0], [2], rtol=1e-3)
     with pytest.raises(jc.SolveError):
         cell(params, state, np.array([1.0]), dt=4.0)
-    assert np.isnan(cell._call(params, state, np.zeros(1), dt=-1.0)[0]).all()
+    assert np.isnan(jax.jit(cell)(params, state, np.zeros(1), dt=-1.0)[0]).all()
 
 
 def test_errors():

@@ -140,6 +140,31 @@ def test_bad_values_raise_if_concrete_and_spoil_one_sample_if_traced(name, index
         assert_close(result[::2], expected[::2])
 
 
+@jax.jit
+def slopes(context, counted):
+    """Of the counted samples' sum, in the params and in the times, in both modes."""
+
+    def loss(params, times):
+        ys, state = RNN(params, START, XS, **context | {"times": times})
+        return jnp.where(counted, ys.sum((1, 2)) + state.sum(1), 0).sum()
+
+    return [mode(loss, (0, 1))(PARAMS, context["times"]) for mode in (jax.grad, jax.jacfwd)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "value"), [("lengths", 7), ("lengths", -1), ("times", -TIMES[1]), ("times", np.nan)]
+)
+def test_a_spoilt_sample_has_nan_derivatives_unless_it_is_masked_out(name, value):
+    context, others = {"lengths": np.array([4, 4, 3]), "times": TIMES.copy()}, np.arange(3) != 1
+    expected = jax.device_get(slopes(context, others))
+    context[name][1] = value
+    assert_close(slopes(context, others), expected)
+    for of_params, of_times in slopes(context, ~others):
+        assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(of_params))
+        assert name != "times" or np.isnan(of_times[1]).all()
+
+
 @pytest.mark.parametrize(
     ("xs", "context", "error", "message"),
     [
