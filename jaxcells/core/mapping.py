@@ -42,6 +42,14 @@ class PerSample:
     value: PyTree
 
 
+jax.export.register_pytree_node_serialization(
+    PerSample,
+    serialized_name="jaxcells.PerSample",
+    serialize_auxdata=lambda _: b"()",
+    deserialize_auxdata=lambda _: (),
+)
+
+
 def over_axes(function: Callable[..., Any], count: int) -> Callable[..., Any]:
     """`function`, mapped over so many leading axes of every argument."""
     function = told_batch({})(function)

@@ -22,6 +22,6 @@ def associative_scan(combine: Callable[[PyTree, PyTree], PyTree], items: PyTree)
         return select(before >= 0, combine(earlier, items), items)
 
     def if_needed(items: PyTree, span: Array) -> tuple[PyTree, None]:
-        return jax.lax.cond(span < length, doubled, lambda items, _: items, items, span), None
+        return jax.lax.cond(jnp.asarray(length) > span, doubled, lambda a, _: a, items, span), None
 
     return jax.lax.scan(if_needed, items, 2 ** jnp.arange(31))[0]

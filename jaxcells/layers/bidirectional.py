@@ -184,9 +184,9 @@ class Bidirectional(Container):
 @functools.partial(jax.jit, static_argnums=2)
 def _next_kept_is_reset(keep: Array | None, reset: Array, axis: int) -> Array:
     """For each step, whether the next kept one is a reset. Time moves from axis 0 to `axis`."""
-    if len(reset):
+    if steps := reset.shape[0]:
         # Earlier steps get larger codes, and a code's lowest bit is the reset.
-        nearness = jnp.arange(len(reset), 0, -1).reshape(-1, *[1] * (reset.ndim - 1))
+        nearness = (steps - jnp.arange(steps)).reshape(steps, *[1] * (reset.ndim - 1))
         codes = 2 * nearness + reset.astype(int)
         if keep is not None:
             codes *= keep.astype(int)

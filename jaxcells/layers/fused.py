@@ -32,6 +32,11 @@ def fused(
         raise ValueError(
             f"Recurrence: fused=True expected float32, but the params, state and xs give {dtype}."
         )
+    if any(map(jax.export.is_symbolic_dim, sweep.axes(steps))):
+        raise ValueError(
+            f"Recurrence: fused=True expected a known length and batch, got {sweep.axes(steps)}. "
+            "Its kernel cannot be exported; fused=False takes the same params."
+        )
     if 0 in sweep.axes(steps):
         return scan(sweep, state, steps, reverse, checkpoint)
     cell, structure = sweep.cell, jax.tree.structure(state)

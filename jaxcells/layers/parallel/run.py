@@ -41,7 +41,7 @@ def _layer_by_layer(sweep: Sweep, state: State, steps: Steps) -> tuple[State, Ar
     """Each layer of a chain takes the whole output of the one before, in the way that suits it."""
     if (chain := _as_chain(sweep.cell)) is None:
         return _at_once(sweep, state, steps)
-    last, ys, length = {}, steps.x, len(jax.tree.leaves(steps.x)[0])
+    last, ys, length = {}, steps.x, jax.tree.leaves(steps.x)[0].shape[0]
     for index, (name, child, params, start) in enumerate(chain._parts(sweep.params, state)):
         initial = None if sweep.initial is None else sweep.initial[name]
         shared = context_for(child, dict(sweep.flags) | sweep.context)
