@@ -1,5 +1,6 @@
 """Recurrent cells and stiff ODE solvers for JAX, with every derivative working by default."""
 
+from jaxcells import _stored
 from jaxcells.analysis.fixed_points import fixed_points
 from jaxcells.analysis.jacobian import state_jacobian
 from jaxcells.analysis.lyapunov import lyapunov_exponents
@@ -130,3 +131,5 @@ __all__ = [
     "state_jacobian",
     "steady_state",
 ]
+
+_stored.register()

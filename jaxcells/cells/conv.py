@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.activations import WithActivations, taking_activations
+from jaxcells.cells.activations import WithActivations
 from jaxcells.cells.base import RNNCellBase
 from jaxcells.cells.convolution import convolve
 from jaxcells.cells.gru import gru_update
@@ -20,7 +20,7 @@ from jaxcells.core.types import DType, Params, Shape
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _ConvCell(RNNCellBase, Cell, WithActivations):
+class _ConvCell(RNNCellBase, Cell):
     """`hidden_size` channels at each place of a grid."""
 
     input_size: Any
@@ -103,9 +103,8 @@ class _ConvCell(RNNCellBase, Cell, WithActivations):
         return y if bias is None else y + jax.lax.broadcast_to_rank(bias[rows], y.ndim)
 
 
-@taking_activations
 @dataclasses.dataclass(frozen=True, repr=False)
-class ConvLSTMCell(_ConvCell):
+class ConvLSTMCell(WithActivations, _ConvCell):
     """The convolutional LSTM (Shi et al. 2015), without peepholes, as in Keras and Flax.
 
         i, f, g, o = W ∗ x + b_ih + U ∗ h + b_hh
@@ -142,7 +141,7 @@ class ConvLSTMCell(_ConvCell):
     def step(self, params: Params, state: LSTMState, x: Array) -> tuple[Array, LSTMState]:
         """Return the output and the new state of one sample."""
         drive = self._convolved(params, "ih", x) + self._convolved(params, "hh", state.h)
-        state = lstm_update(state.c, drive, self._chosen_activations)
+        state = lstm_update(self, state.c, drive)
         return state.h, state
 
     @property
@@ -150,9 +149,8 @@ class ConvLSTMCell(_ConvCell):
         return 4
 
 
-@taking_activations
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class ConvGRUCell(_ConvCell):
+class ConvGRUCell(WithActivations, _ConvCell):
     """The convolutional GRU (Ballas, Yao, Pal and Courville 2016).
 
         r = σ(W_r ∗ x + b_ir + U_r ∗ h + b_hr)
@@ -184,9 +182,8 @@ class ConvGRUCell(_ConvCell):
         """Return the output and the new state of one sample."""
         rows = slice(None if self.reset_after else 2 * self.hidden_size)
         drives = self._convolved(params, "ih", x), self._convolved(params, "hh", state, rows)
-        h = gru_update(
-            params, state, *drives, self._chosen_activations, self.reset_after, self._convolved
-        )
+        activations = self.activation, self.gate_activation
+        h = gru_update(params, state, *drives, activations, self.reset_after, self._convolved)
         return h, h
 
     @property

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -13,11 +12,10 @@ from jax import Array
 
 from jaxcells._jax.terms import NotUnitwise
 from jaxcells._jax.values import apart
-from jaxcells.cells.base import affine
+from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.cells.equations import UnitEquations, unit_equations
-from jaxcells.cells.extending import Extensible
-from jaxcells.core.cell import computes_as
-from jaxcells.core.checks import name_of
+from jaxcells.core.cell import Cell, computes_as
+from jaxcells.core.checks import check_callable, check_count, name_of
 from jaxcells.core.contents import cached_by_contents
 from jaxcells.core.mapping import over_axes
 from jaxcells.core.placement import cast, common_dtype, is_complex
@@ -28,7 +26,7 @@ _AFFINE = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class GatedCell(Extensible):
+class GatedCell(RNNCellBase, Cell):
     """The base of cells that are two affine maps and then a function of each unit.
 
     A subclass sets `gates`, G, and writes `update`. If that treats each unit on its own, which is
@@ -37,7 +35,6 @@ class GatedCell(Extensible):
     The state is `h`, or an instance of `state_type`: a NamedTuple whose first field is `h`. The
     output is `h`. The params are `weight_ih (G·H, I)`, `weight_hh (G·H, H)`, `bias_ih (G·H,)` and
     `bias_hh (G·H,)`; extend `init` to add others. The options are the shared ones of `RNNCell`.
-    Instances are frozen, with or without the dataclass decorator.
 
     Example:
         >>> class Leaky(jc.GatedCell):
@@ -50,10 +47,13 @@ class GatedCell(Extensible):
         ((8, 2), (4,))
     """
 
+    gates: ClassVar[int] = 1
     state_type: ClassVar[Any] = None
 
     def __post_init__(self) -> None:
-        kind = self._state_type
+        check_count(self, gates=self.gates)
+        check_callable(self, update=self.update)
+        kind = self.state_type
         if kind is not None and getattr(kind, "_fields", ())[:1] != ("h",):
             raise TypeError(
                 f"{name_of(self)}: expected state_type to be a NamedTuple whose first field is h, "
@@ -67,21 +67,18 @@ class GatedCell(Extensible):
 
     @property
     def _state_type(self) -> Any:
-        return self._defined("state_type")
+        return self.state_type
 
     @property
-    def _update(self) -> Callable[[Params, State, Array, Array], State]:
-        """Even a finished cell's `update` is replaced by a method with the same parameters."""
-        own = getattr(self, "update", None)
-        names = list(inspect.signature(own).parameters) if inspect.ismethod(own) else []
-        return self.update if names[2:] == ["from_x", "from_h"] else self._defined("update")
+    def _gates(self) -> int:
+        return self.gates
 
     def step(self, params: Params, state: State, x: Array) -> tuple[Array, State]:
         """Return the output and the new state of one sample."""
         return self._step_from(params, state, affine(params, "ih", x))
 
     def _step_from(self, params: Params, state: State, from_x: Array) -> tuple[Array, State]:
-        state = self._update(params, state, from_x, affine(params, "hh", _h(state)))
+        state = self.update(params, state, from_x, affine(params, "hh", _h(state)))
         return _h(state), state
 
     def _jacobian(self, params: Params, state: State, x: Array) -> UnitJacobian | None:
@@ -89,9 +86,7 @@ class GatedCell(Extensible):
 
     def _jacobian_diagonal(self, params: Params, state: State, x: Array) -> Array | None:
         def diagonals(weight: Array) -> Array:
-            return (
-                weight.reshape(self._gates, -1, self.hidden_size).diagonal(0, 1, 2).reshape(-1, 1)
-            )
+            return weight.reshape(self.gates, -1, self.hidden_size).diagonal(0, 1, 2).reshape(-1, 1)
 
         # With each gate's diagonal as its one column, that column of the result is the diagonal.
         jacobian = self._linearised(params, state, x, diagonals)
@@ -110,7 +105,7 @@ class GatedCell(Extensible):
         # takes longer than the whole Jacobian.
         from_h = params["weight_hh"] @ _h(state) + params.get("bias_hh", 0)
         return UnitJacobian.of(
-            lambda state, from_h: self._update(params, state, from_x, from_h),
+            lambda state, from_h: self.update(params, state, from_x, from_h),
             state,
             from_h,
             columns(params["weight_hh"]),
@@ -128,11 +123,11 @@ def equations_of(cell: Any) -> UnitEquations | str:
     def read() -> UnitEquations:
         params = jax.eval_shape(lambda: cell.init(jax.random.key(0), jnp.float32))
         state = jax.eval_shape(cell.init_state, params)
-        gates, size = cell._gates, cell.hidden_size
+        gates, size = cell.gates, cell.hidden_size
         rows = {params[name].shape[0] for name in _AFFINE if name in params}
         if rows != {gates * size} or jax.tree.leaves(state)[0] is not _h(state):
             raise NotUnitwise("is given other weights or another state than GatedCell makes")
-        return unit_equations(cell._update, params, state, gates, size)
+        return unit_equations(cell.update, params, state, gates, size)
 
     try:
         return apart(read)

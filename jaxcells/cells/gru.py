@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.activations import STANDARD, WithActivations, is_elementwise, taking_activations
+from jaxcells.cells.activations import WithActivations, is_elementwise
 from jaxcells.cells.base import affine
 from jaxcells.cells.gated import GatedCell
 from jaxcells.core.types import Activation, Params
@@ -15,9 +16,8 @@ from jaxcells.core.types import Activation, Params
 Product: TypeAlias = Callable[[Params, str, Array, slice], Array]  # `affine`, or a convolution
 
 
-@taking_activations
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class GRUCell(GatedCell, WithActivations):
+class GRUCell(WithActivations, GatedCell):
     """The gated recurrent unit (Cho et al. 2014).
 
         r = σ(W_r x + b_ir + U_r h + b_hr)
@@ -50,7 +50,8 @@ class GRUCell(GatedCell, WithActivations):
 
     def update(self, params: Params, state: Array, from_x: Array, from_h: Array) -> Array:
         """The new state of one sample."""
-        return gru_update(params, state, from_x, from_h, self._chosen_activations, self.reset_after)
+        activations = self.activation, self.gate_activation
+        return gru_update(params, state, from_x, from_h, activations, self.reset_after)
 
 
 def gru_update(
@@ -77,7 +78,7 @@ def gates_reset_before(
     h: Array,
     from_x: Array,
     from_h: Array,
-    activations: tuple[Activation, Activation] = STANDARD,
+    activations: tuple[Activation, Activation] = (jnp.tanh, jax.nn.sigmoid),
     product: Product = affine,
 ) -> tuple[Array, Array]:
     """The update gate z and the candidate n of a GRU that resets `h` before the product."""

@@ -2,28 +2,28 @@
 
 import dataclasses
 from abc import abstractmethod
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.extending import Extensible
-from jaxcells.core.cell import computes_as
-from jaxcells.core.checks import check_shape
+from jaxcells.cells.base import RNNCellBase
+from jaxcells.core.cell import Cell, computes_as
+from jaxcells.core.checks import check_callable, check_count, check_shape
 from jaxcells.core.placement import is_complex
 from jaxcells.core.types import Params
 from jaxcells.linalg.structured import UnitJacobian
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class LinearCell(Extensible):
+class LinearCell(RNNCellBase, Cell):
     """The base of cells with h′ = a h + b in each unit, where a and b depend on the input alone.
 
     A subclass writes `coefficients`, and `output` if the output is not `h`. With `parallel=True`
     it then runs as one associative scan.
 
     The state is `h`. The params are `weight_ih (G·H, I)` and `bias_ih (G·H,)`, where G is `gates`;
-    extend `init` to add others. The options are the shared ones of `MinGRUCell`. Instances are
-    frozen, with or without the dataclass decorator.
+    extend `init` to add others. The options are the shared ones of `MinGRUCell`.
 
     Example:
         >>> class Smoothing(jc.LinearCell):
@@ -34,6 +34,13 @@ class LinearCell(Extensible):
         >>> print(ys[:, 0])
         [0.5   0.75  0.875]
     """
+
+    gates: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        check_count(self, gates=self.gates)
+        check_callable(self, coefficients=self.coefficients, output=self.output)
+        super().__post_init__()
 
     @abstractmethod
     def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
@@ -47,13 +54,17 @@ class LinearCell(Extensible):
         """Return the output and the new state of one sample."""
         a, b = self._checked_coefficients(params, x)
         h = a * state + b
-        return self._defined("output")(params, h, x), h
+        return self.output(params, h, x), h
 
     def _checked_coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
-        a, b = self._defined("coefficients")(params, x)
+        a, b = self.coefficients(params, x)
         for name, value in (("a", a), ("b", b)):
             check_shape(self, f"the coefficient {name}", value, (), (self.hidden_size,))
         return jnp.broadcast_to(a, (self.hidden_size,)), b
+
+    @property
+    def _gates(self) -> int:
+        return self.gates
 
     def _gate_counts(self) -> dict[str, int]:
         return super()._gate_counts() | {"init_recurrent_weight": 0}

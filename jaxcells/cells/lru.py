@@ -61,6 +61,8 @@ class LRUCell(LinearCell):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.gates != 1:
+            raise ValueError(f"{name_of(self)}: has no gates to override, got gates={self.gates}.")
         if self.output_size is not None:
             check_count(self, output_size=self.output_size)
         check_number(self, zero=True, r_min=self.r_min)

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.activations import WithActivations, taking_activations
+from jaxcells.cells.activations import WithActivations
 from jaxcells.cells.gated import GatedCell
 from jaxcells.core.checks import check_count
 from jaxcells.core.initializers import draw
-from jaxcells.core.types import Activation, DType, Params, Shape
+from jaxcells.core.types import DType, Params, Shape
 
 
 class LSTMState(NamedTuple):
@@ -30,9 +30,8 @@ class LSTMState(NamedTuple):
     c: Array
 
 
-@taking_activations
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class LSTMCell(GatedCell, WithActivations):
+class LSTMCell(WithActivations, GatedCell):
     """Long short-term memory (Hochreiter and Schmidhuber 1997).
 
         i, f, g, o = W x + b_ih + U h + b_hh
@@ -51,8 +50,7 @@ class LSTMCell(GatedCell, WithActivations):
         proj_size: P, to have R, as `weight_hr (P, H)` (Sak, Senior and Beaufays 2014). Then `h`
             has P units and `weight_hh` P columns.
         activation: The function in place of tanh, in both places.
-        gate_activation: The function in place of σ; Keras calls it `recurrent_activation`. Only
-            these keywords choose the two: a subclass's own attribute of either name has no effect.
+        gate_activation: The function in place of σ; Keras calls it `recurrent_activation`.
 
     Example:
         >>> cell = jc.LSTMCell(2, 4, proj_size=2)
@@ -76,11 +74,11 @@ class LSTMCell(GatedCell, WithActivations):
     def update(self, params: Params, state: LSTMState, from_x: Array, from_h: Array) -> LSTMState:
         """The new state of one sample."""
         peepholes = params["weight_ph"] if self.peephole else None
-        h, c = lstm_update(state.c, from_x + from_h, self._chosen_activations, peepholes)
-        return LSTMState(h @ params["weight_hr"].T if self.proj_size else h, c)
+        h, c = lstm_update(self, state.c, from_x + from_h, peepholes)
+        return state._replace(h=h @ params["weight_hr"].T if self.proj_size else h, c=c)
 
     def _state_shapes(self) -> dict[str, Shape]:
-        return {"h": (self.proj_size or self.hidden_size,), "c": (self.hidden_size,)}
+        return super()._state_shapes() | {"h": (self.proj_size or self.hidden_size,)}
 
     def _draw(self, key: Array, dtype: DType) -> dict[str, Array]:
         keys, size = jax.random.split(key, 3), self.hidden_size
@@ -93,13 +91,10 @@ class LSTMCell(GatedCell, WithActivations):
 
 
 def lstm_update(
-    c: Array,
-    drive: Array,
-    activations: tuple[Activation, Activation],
-    peepholes: Array | None = None,
+    cell: WithActivations, c: Array, drive: Array, peepholes: Array | None = None
 ) -> LSTMState:
     """The new state, from the memory and the gates i, f, g, o along the last axis of `drive`."""
-    activation, gate = activations
+    activation, gate = cell.activation, cell.gate_activation
     i, f, g, o = jnp.split(drive, 4, -1)
     if peepholes is not None:
         p_i, p_f, p_o = jnp.split(peepholes, 3)

@@ -54,10 +54,7 @@ class ODERNNCell(SolvingCell):
     cell: Layer
     drift: Layer | Callable[..., Array]
     solve_options: Options
-    # `step` reads this one, since a subclass may have an `update_first` of its own.
-    _update_first: bool = dataclasses.field(default=False, init=False)
-
-    update_first = False
+    update_first: bool = dataclasses.field(default=False, kw_only=True)
 
     def __init__(
         self,
@@ -67,15 +64,13 @@ class ODERNNCell(SolvingCell):
         update_first: bool = False,
         **solve_options: Any,
     ) -> None:
-        check_flag(self, update_first=update_first)
         check_sized_cell(self, cell)
         check_drift(self, drift)
         object.__setattr__(self, "cell", cell)
         object.__setattr__(self, "drift", drift)
         object.__setattr__(self, "solve_options", frozen_options(self, solve_options))
-        object.__setattr__(self, "_update_first", bool(update_first))
-        if update_first:
-            object.__setattr__(self, "update_first", True)
+        object.__setattr__(self, "update_first", update_first)
+        check_flag(self, update_first=self.update_first)
 
     @property
     def input_size(self) -> int:
@@ -107,7 +102,7 @@ class ODERNNCell(SolvingCell):
             result = self.cell(params.get("cell", {}), filled_unless(ok, state, 0), x, **context)
             return filled_unless(ok, result, jnp.nan)
 
-        if not self._update_first:
+        if not self.update_first:
             return update(flow(state))
         state = flow(update(state)[1])
         state = filled_unless(_is_sound(state), state, jnp.nan)

@@ -184,7 +184,7 @@ class InputSpec:
 
 
 class SizeDict(dict[str, Any]):
-    """A dict as a field of a frozen dataclass. Pickles name this class and its module."""
+    """A dict as a field of a frozen dataclass."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(InputSpec.of("input_size", self))

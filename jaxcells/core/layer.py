@@ -25,8 +25,10 @@ from jaxcells.core.contents import cached_by_contents, cached_if_unchanging, con
 from jaxcells.core.description import Description, is_trained, without_trained
 from jaxcells.core.inputs import InputSpec
 from jaxcells.core.keywords import Keywords
-from jaxcells.core.pickling import packed, unpacked, with_defaults
+from jaxcells.core.overrides import take_overrides
+from jaxcells.core.pickling import finishing, packed, unpacked
 from jaxcells.core.placement import filled_unless, place
+from jaxcells.core.reach import is_ours
 from jaxcells.core.types import DType, Params, PyTree, Shape, State
 
 _LONG = 8  # A longer tuple that ends in a number is taken for an array, and is not searched.
@@ -40,9 +42,14 @@ class Component(ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # An inherited dataclass comparison would overlook what a new `__init__` stores, and layers
-        # that compare equal share a compilation.
-        if dataclasses.is_dataclass(cls) and "__init__" in vars(cls) and "__eq__" not in vars(cls):
+        if "__setstate__" in vars(cls):
+            cls.__setstate__ = finishing(cls.__setstate__)  # type: ignore[method-assign]
+        # Layers that compare equal share a compilation. A dataclass comparison would overlook what
+        # a plain subclass stores, and tell apart all whose option is a method.
+        compares = next(base for base in cls.__mro__ if "__eq__" in vars(base))
+        plain = is_ours(compares) and not (is_ours(cls) or inspect.get_annotations(cls))
+        differs = take_overrides(cls) or plain or "__init__" in vars(cls)
+        if dataclasses.is_dataclass(cls) and differs and "__eq__" not in vars(cls):
             for name in {"__eq__", "__hash__"} - vars(cls).keys():
                 setattr(cls, name, getattr(Component, name))
 
@@ -87,16 +94,22 @@ class Component(ABC):
     def __getstate__(self) -> dict[str, Any]:
         return {name: packed(value) for name, value in vars(self).items()}
 
+    @finishing
     def __setstate__(self, state: dict[str, Any]) -> None:
-        options = {name: unpacked(value) for name, value in state.items()}
-        vars(self).update(with_defaults(type(self), options))
+        vars(self).update({name: unpacked(value) for name, value in state.items()})
 
     # Dataclasses replace the three methods below. They serve subclasses that are plain classes.
 
     def _options(self) -> tuple[tuple[str, Hashable], ...]:
+        options = dict(vars(self))
+        kind: type = type(self)
+        for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+            if field.name not in options:
+                make = field.default_factory
+                options[field.name] = make() if callable(make) else getattr(kind, field.name, None)
         return tuple(
             (name, value if isinstance(value, Hashable) else (id(value), contents(value)))
-            for name, value in sorted(with_defaults(type(self), vars(self)).items())
+            for name, value in sorted(options.items())
         )
 
     def __eq__(self, other: object) -> bool:
@@ -239,6 +252,8 @@ def describe(component: Any) -> str:
     parts = []
     for name, parameter in inspect.signature(type(component)).parameters.items():
         value = getattr(component, name, parameter.default)
+        if inspect.ismethod(value) and value.__self__ is component:
+            continue
         if parameter.kind is parameter.VAR_POSITIONAL and value is not parameter.empty:
             parts += [show(item) for item in value]
         elif parameter.kind is parameter.VAR_KEYWORD and value is not parameter.empty:

@@ -4,15 +4,17 @@ JAX's own functions go by name. `jnp.tanh` and its kin are otherwise pickled by 
 as new objects that equal nothing. A layer that held one would then differ from its own copy.
 """
 
-import dataclasses
+import functools
 import importlib
-import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _MODULES = ("jax.numpy", "jax.nn")
 
+AFTER_LOADING: list[Callable[[object], None]] = []  # These change a loaded layer in place.
 
-class _Named(NamedTuple):  # Pickles name this class and its module.
+
+class _Named(NamedTuple):
     module: str
     name: str
 
@@ -35,19 +37,13 @@ def unpacked(option: Any) -> Any:
     return tuple(map(unpacked, option)) if type(option) is tuple else option
 
 
-def with_defaults(kind: type, options: dict[str, Any]) -> dict[str, Any]:
-    """The options, and the default of each field of `kind` that they lack, as an older pickle may.
+def finishing(setstate: Callable[..., None]) -> Callable[..., None]:
+    """A `__setstate__`, followed by `AFTER_LOADING`."""
 
-    Where a subclass has an attribute of its own by such a field's name, that is left to show.
-    """
-    filled = dict(options)
-    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
-        if field.name in options:
-            continue
-        if inspect.getattr_static(kind, field.name, dataclasses.MISSING) is not field.default:
-            continue
-        if field.default is not dataclasses.MISSING:
-            filled[field.name] = field.default
-        elif callable(field.default_factory):
-            filled[field.name] = field.default_factory()
-    return filled
+    @functools.wraps(setstate)
+    def __setstate__(layer: object, state: object) -> None:
+        setstate(layer, state)
+        for finish in AFTER_LOADING:
+            finish(layer)
+
+    return __setstate__

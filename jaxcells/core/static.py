@@ -11,7 +11,7 @@ from jaxcells.core.types import PyTree
 
 
 class _FrozenDict(tuple[tuple[str, Any], ...]):
-    """The sorted items of a dict. Pickles name this class and its module."""
+    """The sorted items of a dict."""
 
     def __repr__(self) -> str:
         return repr(dict(self))
@@ -19,7 +19,7 @@ class _FrozenDict(tuple[tuple[str, Any], ...]):
 
 @dataclasses.dataclass(frozen=True)
 class _FrozenSparse:
-    """A SciPy sparse matrix in compressed rows. Pickles name this class and its module."""
+    """A SciPy sparse matrix in compressed rows."""
 
     shape: tuple[int, int]
     parts: tuple[tuple[float, ...], ...] = dataclasses.field(repr=False)

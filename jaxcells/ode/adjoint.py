@@ -1,4 +1,4 @@
-"""The option that selects the continuous adjoint. Pickles name this module."""
+"""The option that selects the continuous adjoint."""
 
 import dataclasses
 

@@ -76,45 +76,69 @@ def test_the_fused_kernel_follows(compiler):
         assert_allclose(got, expected, atol=1e-5)
 
 
-def subclasses_that_use_the_name(kind):
-    """Each with the cell that it makes, whose own `activation` negates."""
+def overriding(kind):
+    """Subclasses whose `activation` is the sine, in every spelling."""
 
     class Method(kind):
         def activation(self, y):
-            return -y
+            return jnp.sin(y)
 
     class Property(kind):
         @property
         def activation(self):
-            return jnp.negative
+            return jnp.sin
+
+    class Attribute(kind):
+        activation = jnp.sin
+
+    class Lambda(kind):
+        activation = lambda y: jnp.sin(y)  # noqa: E731
+
+    class Annotated(kind):
+        activation: Callable = jnp.sin
 
     class Mixin:
-        activation = staticmethod(jnp.negative)
+        activation = staticmethod(jnp.sin)
 
-    class Mixed(kind, Mixin):
+    class Mixed(Mixin, kind):
         pass
 
-    class Assigned(kind):
-        def __init__(self, activation):
-            self.activation = activation
-            super().__init__(2, 3)
-            self.gate_activation = "unused"
+    class WithInit(Method):
+        def __init__(self, *sizes, **options):
+            super().__init__(*sizes, **options)
+
+    @dataclasses.dataclass(frozen=True)
+    class Decorated(Method):
+        gain: float = 1.0
 
     @dataclasses.dataclass(frozen=True)
     class Field(kind):
-        gain: float
-        activation: Callable
-        gate_activation: str = "unused"
+        activation: Callable = jnp.sin
 
-    own = jnp.negative
-    return Method(2, 3), Property(2, 3), Mixed(2, 3), Assigned(own), Field(2, 3, 1.0, own)
+    @dataclasses.dataclass(frozen=True)
+    class Declared(kind):
+        activation: Callable = dataclasses.field(default=jnp.sin, kw_only=True)
+
+    plain = Property, Method, Attribute, Lambda, Annotated, Mixed, WithInit
+    return *plain, Declared, Decorated, Field
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_subclass_may_use_the_names_for_its_own_ends(kind):
-    for cell in subclasses_that_use_the_name(kind):
-        assert cell.activation(2.0) == -2
-        assert program(cell) == program(kind(2, 3))
+@pytest.mark.parametrize("kind", [*KINDS, jc.RNNCell])
+def test_an_override_is_the_new_default_and_a_keyword_beats_it(kind):
+    computed, *others = overriding(kind)
+    expected = program(kind(2, 3, activation=jnp.sin))
+    assert program(computed(2, 3)) == expected != program(kind(2, 3))
+    with pytest.raises(TypeError, match="got activation, which it computes in a property"):
+        computed(2, 3, activation=jnp.tanh)
+    for own in others:
+        cell = own(2, 3)
+        assert program(cell) == expected and own.__name__ in repr(cell)
+        assert cell == own(2, 3) == dataclasses.replace(own(2, 4), hidden_size=3)
+        assert hash(cell) == hash(own(2, 3))
+        for given in (jnp.cos, jnp.tanh):
+            assert own(2, 3, activation=given).activation is given
+            assert own(2, 3, activation=given) != cell
+    assert "gain" in inspect.signature(others[-2]).parameters
 
 
 @pytest.mark.parametrize("kind", KINDS)

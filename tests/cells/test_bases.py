@@ -1,7 +1,5 @@
 """`GatedCell` and `LinearCell`, as the bases of a user's cells."""
 
-import dataclasses
-import pickle
 from typing import NamedTuple
 
 import jax
@@ -102,52 +100,103 @@ def test_a_linear_cell_runs_in_parallel_with_no_iteration(monkeypatch):
     assert_allclose(ys, expected, atol=1e-6)
 
 
-@dataclasses.dataclass(frozen=True)
-class Decorated(Janet):
-    gain: float = 1.0
+@pytest.mark.parametrize("base", [Janet, Leaky, jc.GRUCell])
+def test_an_instance_that_is_changed_in_place_is_never_stale(base):
+    class Own(base):
+        gain = 1.0
+
+        def update(self, params, h, wx, wh):
+            return self.gain * h
+
+        def coefficients(self, params, x):
+            return self.gain, 0.0
+
+    params, _ = jc.setup(KEY, cell := Own(2, 4))
+    for gain in (2.0, 3.0):
+        cell.gain = gain
+        assert cell != Own(2, 4)
+        assert_allclose(cell(params, H, X)[1], gain * H)
+        assert_allclose(jc.state_jacobian(cell, params, H, X), gain * np.eye(4))
 
 
-class WithInit(Janet):
-    def __init__(self, size, gain=1.0):
-        super().__init__(size, size)
-        self.gain = gain
+class Rated(jc.GRUCell):
+    gates = 2
+
+    def update(self, p, h, wx, wh):
+        rate, value = jnp.split(wx + wh, 2)
+        return jax.nn.sigmoid(rate) * h + jnp.sin(value)
 
 
-@pytest.mark.parametrize("cell", [Janet(2, 4), Leaky(2, 4), Decorated(2, 4), WithInit(2)], ids=repr)
-def test_instances_are_frozen(cell):
-    for name in ("gain", "hidden_size", "gates"):
-        with pytest.raises(dataclasses.FrozenInstanceError):
-            setattr(cell, name, 2)
-    assert pickle.loads(pickle.dumps(cell)) == cell != WithInit(2, 3.0)
+def rated(p, h, x):
+    rate, value = np.split(p["weight_ih"] @ x + p["bias_ih"] + p["weight_hh"] @ h + p["bias_hh"], 2)
+    return (expit(rate) * h + np.sin(value),) * 2
+
+
+class Halving(jc.MinGRUCell):
+    gates = 1
+
+    def coefficients(self, p, x):
+        return 0.5, p["weight_ih"] @ x
+
+    def output(self, p, h, x):
+        return -h
+
+
+def halving(p, h, x):
+    return -(h := 0.5 * h + p["weight_ih"] @ x), h
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [jc.LSTMCell, jc.GRUCell, jc.MinGRUCell, jc.LRUCell])
-def test_a_subclass_of_a_finished_cell_may_use_the_names_for_its_own_ends(kind):
-    class Own(kind):
-        gates, state_type = ("a", "b"), "tuple"
+@pytest.mark.parametrize(("cell", "step"), [(Rated(2, 4), rated), (Halving(2, 4), halving)])
+def test_the_overrides_of_a_finished_cell_act_on_every_path(cell, step, request):
+    params = jax.device_get(jc.setup(KEY, cell)[0])
+    xs, h, expected = np.sin(np.arange(10, dtype=np.float32)).reshape(5, 2), H, []
+    for x in xs:
+        y, h = step(params, h, x)
+        expected.append(y)
+    paths = [{}, {"checkpoint": True}, {"parallel": True}]
+    if step is rated:
+        request.getfixturevalue("compiler")
+        paths.append({"fused": True})
+    for path in paths:
+        assert_allclose(jc.Recurrence(cell, **path)(params, H, xs)[0], expected, atol=1e-5)
 
-        def update(self, params, grads):
-            raise AssertionError
+    def new(h):
+        return step(params, h, X)[1]
 
-        def output(self, params, h, x):
-            raise AssertionError
-
-        coefficients = output
-
-    params, state = jc.setup(KEY, cell := Own(2, 4))
-    cell.note = "mutable, as a plain subclass is"
-    got, expected = (jax.tree.leaves(each(params, state, X)) for each in (cell, kind(2, 4)))
-    assert_allclose(got, expected)
+    slopes = np.transpose([(new(H + d) - new(H - d)) / 2e-6 for d in 1e-6 * np.eye(4)])
+    assert jax.eval_shape(cell._jacobian, params, H, X) is not None
+    assert_allclose(jc.state_jacobian(cell, params, H, X), slopes, atol=1e-5)
+    field = jc.Relaxation(cell)
+    assert_allclose(field.derivative({"cell": params}, H, X), new(H) - H, atol=1e-5)
+    assert_allclose(jc.state_jacobian(field, {"cell": params}, H, X), slopes - np.eye(4), atol=1e-5)
 
 
-def test_a_finished_cell_can_be_given_another_update():
-    class Damped(jc.GRUCell):
-        def update(self, params, state, from_x, from_h):
-            return super().update(params, state, from_x, from_h) / 2
+def test_an_lstm_can_be_given_a_larger_state():
+    class Counting(jc.LSTMCell):
+        state_type = NamedTuple("Counted", [(name, jax.Array) for name in "hcn"])
 
-    params, _ = jc.setup(KEY, Damped(2, 4))
-    assert_allclose(Damped(2, 4)(params, H, X)[0], jc.GRUCell(2, 4)(params, H, X)[0] / 2)
+        def update(self, params, state, wx, wh):
+            return super().update(params, state, wx, wh)._replace(n=state.n + 1)
+
+    params, state = jc.setup(KEY, Counting(2, 4))
+    _, state = Counting(2, 4)(params, state, X)
+    assert_allclose(state, [*jc.LSTMCell(2, 4)(params, None, X)[1], np.ones(4)])
+
+
+@pytest.mark.parametrize(
+    ("base", "attributes", "message"),
+    [
+        (jc.LRUCell, {"gates": 2}, "no gates to override"),
+        (jc.LSTMCell, {"gates": ("a", "b")}, "gates"),
+        (jc.LSTMCell, {"update": True}, "update must be a function"),
+        (jc.MinGRUCell, {"output": 3}, "output must be a function"),
+        (jc.GRUCell, {"gate_activation": "relu"}, "gate_activation must be a function"),
+    ],
+)
+def test_an_override_that_cannot_act_is_refused(base, attributes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        type("Own", (base,), attributes)(2, 4)
 
 
 class Backwards(NamedTuple):

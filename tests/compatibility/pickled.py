@@ -74,6 +74,8 @@ own.Decaying(GRUCell(2, 3), update_first=True)
 own.Total(2, jnp.sin)
 own.Gain(jnp.sin)
 own.Leak(2, 0.25)
+Residual(GRUCell(2, 2))
+Wrapper(GRUCell(2, 3))
 """.strip().splitlines()
 # Each has an override that was ignored when it was recorded, and now computes as the other does.
 OVERRIDING = {

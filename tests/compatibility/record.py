@@ -1,6 +1,4 @@
-"""Add what is new to the snapshot, the checkpoints and the pickles. Nothing recorded is changed."""
-
-import json
+"""Add what is new to the names, the checkpoints and the pickles. Nothing recorded is changed."""
 
 import numpy as np
 
@@ -8,20 +6,14 @@ from tests.compatibility import interface, pickled, saved
 
 
 def main():
-    path = interface.SNAPSHOT
-    snapshot = json.loads(path.read_text()) if path.exists() else {}
-    for module in interface.MODULES:
-        recorded = snapshot.setdefault(module, {})
-        for name, now in interface.interface_of(module).items():
-            if interface.still_accepts(recorded.get(name, now), now):
-                recorded[name] = now
-    modules = (
-        f'"{module}": {{\n'
-        + ",\n".join(f'  "{name}": {json.dumps(entry)}' for name, entry in sorted(entries.items()))
-        + "\n}"
-        for module, entries in snapshot.items()
-    )
-    path.write_text("{\n" + ",\n".join(modules) + "\n}\n")
+    recorded, shown = interface.recorded(), interface.shown()
+    with interface.RECORD.open("a") as file:
+        for module in interface.MODULES:
+            for name, words in interface.offered(module).items():
+                # An option is an attribute too, which is no promise of its own.
+                words = {word for word in words & shown if f"{word[1:]}=" not in words}
+                if (new := words - recorded.get(name, set())) or name not in recorded:
+                    print(name, *sorted(new), file=file)
     for source in saved.LAYERS:
         if not saved.path_of(source).exists():
             np.savez_compressed(saved.path_of(source), **saved.checkpoint(source))

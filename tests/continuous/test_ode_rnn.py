@@ -142,7 +142,7 @@ def test_the_order_is_part_of_a_cell():
     assert pickle.loads(pickle.dumps(default)) == default
 
 
-def test_subclasses_that_know_nothing_of_the_order():
+def test_a_subclass_may_choose_the_order():
     @dataclasses.dataclass(frozen=True, repr=False)
     class WithField(jc.ODERNNCell):
         gain: float
@@ -152,10 +152,11 @@ def test_subclasses_that_know_nothing_of_the_order():
 
     inner = jc.GRUCell(2, 3)
     assert WithField(inner, DRIFT, (), 2.0).update_first is False
-    cell, default = (kind(inner, jnp.tanh, method=jc.Tsit5()) for kind in (WithOwn, jc.ODERNNCell))
-    assert cell.update_first
-    args = random_params(default), None, np.ones(2, "f4")
-    assert_allclose(*quick_jit(lambda *args: (cell(*args)[0], default(*args)[0]))(*args))
+    cell = WithOwn(inner, jnp.tanh, method=jc.Tsit5())
+    same = jc.ODERNNCell(inner, jnp.tanh, update_first=True, method=jc.Tsit5())
+    assert not WithOwn(inner, jnp.tanh, update_first=False).update_first
+    args = random_params(same), None, np.ones(2, "f4")
+    assert_allclose(*quick_jit(lambda *args: (cell(*args)[0], same(*args)[0]))(*args))
 
 
 def test_bad_arguments():

@@ -136,3 +136,22 @@ def test_the_post_init_of_a_mixin_still_runs():
 
     with pytest.raises(ValueError, match="checked"):
         Both()
+
+
+def test_a_class_attribute_overrides_any_option():
+    class Backwards(jc.Recurrence):
+        reverse = True
+
+    class Half(jc.MixedPrecision):
+        dtype = jnp.float16
+
+    dense = jc.Dense(2, 2)
+    assert (Half(dense).dtype, Half(dense, jnp.bfloat16).dtype) == (jnp.float16, jnp.bfloat16)
+
+    class Bare(jc.GRUCell):
+        use_bias = False
+
+    params, xs = random_params(Bare(2, 2)), normal(3, 2)
+    assert sorted(params) == ["weight_hh", "weight_ih"] and Bare(2, 2, use_bias=True).use_bias
+    forwards = jc.Recurrence(jc.GRUCell(2, 2, use_bias=False))(params, None, xs[::-1])[0]
+    assert_close(Backwards(Bare(2, 2))(params, None, xs)[0], forwards[::-1])
