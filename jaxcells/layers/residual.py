@@ -51,4 +51,5 @@ class Residual(Wrapper):
         # The sum itself takes each step of the output to stand where that of the input does.
         aligned = dataclasses.replace(self.layer._description, stepwise=True)
         x = without_padding(x, aligned, context)
-        return jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype) + y, x, y), state
+        with jax.numpy_dtype_promotion("standard"):
+            return jax.tree.map(jnp.add, x, y), state
