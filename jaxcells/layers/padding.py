@@ -1,4 +1,4 @@
-"""Clearing the padding for the layers that come before a sequence layer.
+"""Padding, for the layers around a sequence layer: finding it, and clearing it ahead of one.
 
 A sequence layer gives its dropped steps a zero cotangent, but the gradient of a layer ahead of it
 multiplies that zero by the layer's own input, and 0 × NaN is NaN.
@@ -15,7 +15,17 @@ from jaxcells._jax.values import is_inexact
 from jaxcells.core.description import Description
 from jaxcells.core.keywords import Context
 from jaxcells.core.placement import select
-from jaxcells.core.types import PyTree
+from jaxcells.core.types import PyTree, Shape
+from jaxcells.layers.schedule import Plan, make_schedule
+
+
+def kept_steps(
+    owner: object, axes: Shape, lengths: Any, mask: Any
+) -> tuple[Array | None, Array | None]:
+    """For `axes` of `(*batch, T)`, the kept steps, and the samples whose lengths are possible."""
+    plan = Plan(axes[:-1], axes[-1], time_major=False, reverse=False, restart_at_t0=False)
+    keep, _, _, valid = make_schedule(owner, plan, lengths, mask, None, None, None)
+    return None if keep is None else jnp.moveaxis(keep, 0, -1), valid
 
 
 def without_padding(x: PyTree, layer: Description, context: Context) -> PyTree:

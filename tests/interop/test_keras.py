@@ -123,6 +123,22 @@ def test_the_outputs_are_keras_s(name):
     assert_same(LAYERS[name]())
 
 
+@pytest.mark.slow
+def test_padding_follows_the_steps_of_a_backward_layer():
+    backwards = sequences("SimpleRNN", 2, go_backwards=True)
+    both = L.Bidirectional(sequences("SimpleRNN", 2))
+    model = built(keras.Sequential([keras.Input((None, 3)), backwards, both]))
+    layer, params = from_keras(model)
+    keep, xs = np.array([[1, 1, 1, 0], [0, 1, 0, 1]], bool), normal(VECTORS)
+    mask, padded = keep | np.array([[True], [False]]), np.where(keep[..., None], xs, np.nan)
+    ys = np.asarray(layer(params, None, padded, lengths=np.array([3, 4]), mask=mask)[0])
+    for x, y, kept in zip(xs, ys, keep, strict=True):
+        assert_allclose(y[kept], by_keras(model, x[None, kept])[0], atol=2e-6)
+    assert not ys[~keep].any()
+    with pytest.raises(ValueError, match="resets for a layer with go_backwards"):
+        layer(params, None, xs, resets=keep)
+
+
 @pytest.mark.parametrize(
     ("kernel", "shape", "options"),
     [

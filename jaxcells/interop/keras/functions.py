@@ -1,12 +1,19 @@
-"""The functions in converted layers. Pickles name them and this module, and load without Keras."""
+"""Parts of converted layers. Pickles name them and this module, and load without Keras."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.core.types import Activation
+from jaxcells._jax.meshes import with_auto_axes
+from jaxcells.core.calling import compiled
+from jaxcells.core.description import Description
+from jaxcells.core.layer import Layer
+from jaxcells.core.mapping import over_axes
+from jaxcells.core.types import Activation, DType, Params, State
+from jaxcells.layers.padding import kept_steps
 
 
 def gelu(x: Array) -> Array:
@@ -50,13 +57,46 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Flip:
-    """Reverse one axis."""
+class Flip(Layer):
+    """Reverse the kept steps among themselves, so that `lengths` and `mask` still describe them."""
 
     axis: int
 
-    def __call__(self, x: Array) -> Array:
-        return jnp.flip(x, self.axis)
+    def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
+        """There are no params."""
+        return {}
+
+    def __call__(  # type: ignore[override]
+        self,
+        params: Params,
+        state: State,
+        x: Array,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+        resets: Any = None,
+        times: Any = None,
+    ) -> tuple[Array, None]:
+        if resets is not None or times is not None:
+            raise ValueError(
+                f"from_keras: got {'times' if resets is None else 'resets'} for a layer with "
+                "go_backwards, whose outputs are in another order than those. Expected none; "
+                "Recurrence(cell, reverse=True) takes them, and keeps the order."
+            )
+        keep, _ = kept_steps(self, x.shape[: self.axis % x.ndim + 1], lengths, mask)
+        return jnp.flip(x, self.axis) if keep is None else self._among_kept(x, keep), None
+
+    @compiled
+    def _among_kept(self, x: Array, keep: Array) -> Array:
+        def one(x: Array, keep: Array) -> Array:
+            later = keep.sum() - jnp.cumsum(keep)
+            return x[jnp.where(keep, jnp.argsort(~keep)[later], jnp.arange(keep.shape[0]))]
+
+        each = over_axes(one, keep.ndim - 1)
+        return with_auto_axes(each, x, keep, leading=(x, keep.ndim - 1))
+
+    def _described(self, inner: list[Description]) -> Description:
+        return dataclasses.replace(super()._described(inner), stepwise=True)
 
 
 @dataclasses.dataclass(frozen=True)
