@@ -45,8 +45,8 @@ class InputSpec:
         """Read a number of features (None for any), a shape, or a pytree of `ShapeDtypeStruct`."""
         if size is None or (isinstance(size, int | np.integer) and size):
             return _vector(size)
-        if isinstance(size, tuple | list) and all(isinstance(n, Integral) for n in size):
-            size = ShapeDtypeStruct(size, jnp.float32)
+        if isinstance(size, tuple | list) and all(isinstance(n, Integral | None) for n in size):
+            size = Part(tuple(size))
         leaves, structure = jax.tree.flatten(dict(size) if isinstance(size, SizeDict) else size)
         parts = tuple(map(_part, leaves))
         if not parts or any(part is None or 0 in part.shape for part in parts):
@@ -201,9 +201,11 @@ def _vector(size: int | None) -> InputSpec:
 
 def _part(leaf: Any) -> Part | None:
     if not isinstance(leaf, ShapeDtypeStruct):
-        return None
+        return leaf if isinstance(leaf, Part) else None
     inexact = jnp.issubdtype(leaf.dtype, jnp.inexact)
-    return Part(tuple(leaf.shape), None if inexact else jax.dtypes.canonicalize_dtype(leaf.dtype))
+    # A `ShapeDtypeStruct` cannot hold None, so there a symbolic size stands for it.
+    shape = tuple(None if jax.export.is_symbolic_dim(size) else size for size in leaf.shape)
+    return Part(shape, None if inexact else jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
 def _kind(dtype: DType) -> str:
@@ -218,4 +220,5 @@ def _holding(integers: Array, dtype: DType) -> DType:
 
 
 def _shown(part: Part, axes: str) -> str:
-    return f"({', '.join([axes, *(str(size or 'features') for size in part.shape)])})"
+    free = "features" if len(part.shape) == 1 else "any"
+    return f"({', '.join([axes, *(str(size or free) for size in part.shape)])})"

@@ -2,10 +2,11 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
+from flax import linen, nnx
 from jax import Array
 
 from jaxcells.core.keywords import keywords_of
@@ -17,6 +18,9 @@ InputShape: TypeAlias = Callable[[Any], Shape]  # for a module, what `initialize
 SWITCHES = {"deterministic": False, "train": True, "training": True, "is_training": True}
 # A `Chain` would hand these to the module, where they mean something else or nothing.
 _OF_SEQUENCES = frozenset({"lengths", "resets", "times", "t0"})
+PADDING = "mask", "lengths", "seq_lengths"  # by which a module of sequences may be told of it
+_HANDING_ON = linen.Sequential, nnx.Sequential, linen.WeightNorm
+_ATTENTION = linen.MultiHeadDotProductAttention, nnx.MultiHeadAttention
 
 
 class RefusalError(ValueError):
@@ -27,9 +31,15 @@ class Adapter(ABC):
     """A module, taken as Flax takes it: the caller decides whether the input has a batch axis."""
 
     may_draw = True  # whether any call could draw random numbers
+    inner: type | None = None  # the class to which one of Flax's containers hands its keywords
 
-    def __init__(self, kind: type) -> None:
-        self.kind = kind
+    def __init__(self, module: linen.Module | nnx.Module) -> None:
+        self.kind = type(module)
+        part: Any = module
+        while isinstance(part, _HANDING_ON) and self._is_stock:
+            wraps = isinstance(part, linen.WeightNorm)
+            part = part.layer_instance if wraps else next(iter(part.layers), None)
+            self.inner = type(part)
 
     @abstractmethod
     def init(
@@ -67,13 +77,43 @@ class Adapter(ABC):
         return dict(inspect.signature(self.kind.__call__).parameters)
 
     @property
-    def keywords(self) -> frozenset[str]:
+    def keywords(self) -> dict[str, inspect.Parameter]:
         """The keyword-only parameters that are left to the caller."""
-        call = self.kind.__call__
-        taken = {*SWITCHES, *_OF_SEQUENCES, "key", "rngs"}
-        if call.__module__.startswith("flax."):  # The mask of a LayerNorm is not that of padding.
-            taken.add("mask")
-        return keywords_of(call) - taken
+        taken = self._taken.items()
+        return {n: p for n, p in taken if p.kind is p.KEYWORD_ONLY and n not in self.withheld}
+
+    @property
+    def takes_any(self) -> bool:
+        """Whether the module has a `**kwargs`. Flax's own only hand theirs on."""
+        return not self._is_stock and any(p.kind is p.VAR_KEYWORD for p in self._taken.values())
+
+    @property
+    def withheld(self) -> set[str]:
+        """The keywords that a caller cannot hand on. A LayerNorm's mask is not that of padding."""
+        return {*SWITCHES, *_OF_SEQUENCES, "key", "rngs", *["mask"] * self._is_stock}
+
+    def padding(self, keep: Array, optional: bool) -> dict[str, Array]:
+        """The keywords that tell the module to keep these first steps, the optional ones or not."""
+        values = dict.fromkeys(PADDING[1:], keep.sum(-1))
+        if not self._is_stock:
+            values["mask"] = keep
+        elif issubclass(self.inner or self.kind, _ATTENTION):
+            values["mask"] = keep[..., None, None, :]  # for every head and every query
+        return {
+            name: values[name]
+            for name, parameter in self._taken.items()
+            if name in values and (optional or parameter.default is parameter.empty)
+        }
+
+    @property
+    def _taken(self) -> Mapping[str, inspect.Parameter]:
+        kind = self.inner or self.kind
+        is_module = issubclass(kind, linen.Module | nnx.Module)
+        return inspect.signature(kind.__call__).parameters if is_module else {}
+
+    @property
+    def _is_stock(self) -> bool:
+        return getattr((self.inner or self.kind).__call__, "__module__", "").startswith("flax.")
 
     def with_key(self, key: Array | None, context: dict[str, Any]) -> dict[str, Any]:
         """The context, and a key of its own for a module that names `key`."""

@@ -32,7 +32,7 @@ class LinenAdapter(Adapter):
     """It keeps the module's class and options, and so equals the adapter of an equal module."""
 
     def __init__(self, module: linen.Module) -> None:
-        super().__init__(type(module))
+        super().__init__(module)
         # A module that was made inside another is bound to it, but has no variables there.
         module, variables = (
             (module.copy(parent=None), {}) if module.scope is None else module.unbind()

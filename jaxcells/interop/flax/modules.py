@@ -1,89 +1,26 @@
-"""`as_layer`: a module of Flax as a layer."""
+"""The layers that `as_layer` makes of a feed-forward module and of a cell."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen, nnx
 from jax import Array
 
 from jaxcells._jax.meshes import with_auto_axes
 from jaxcells.core.calling import split_flags
 from jaxcells.core.cell import Cell
-from jaxcells.core.checks import check_flag, check_params, leaf_shapes, name_of
+from jaxcells.core.checks import check_params, leaf_shapes, name_of
 from jaxcells.core.description import Description
-from jaxcells.core.inputs import InputSpec
+from jaxcells.core.inputs import Part
 from jaxcells.core.keywords import Keywords
 from jaxcells.core.layer import Layer
 from jaxcells.core.mapping import PerSample, key_for_shard, over_samples, shared_and_own, with_times
 from jaxcells.core.placement import cast, common_dtype, real_dtype
 from jaxcells.core.types import DType, Params, PyTree, State
-from jaxcells.interop.flax.linen_adapter import LinenAdapter
-from jaxcells.interop.flax.nnx_adapter import NNXAdapter
-from jaxcells.interop.flax.probe import Findings, Probe, probed
+from jaxcells.interop.flax.probe import Findings, Probe
 from jaxcells.layers.stateless import Stateless
-
-
-def as_layer(
-    module: linen.Module | nnx.Module,
-    input_size: Any,
-    *,
-    context: Mapping[str, Any] | None = None,
-    batched: bool | None = None,
-) -> Layer:
-    """A Linen or an NNX module as a layer, whose params are the module's, by its own names.
-
-    A module with `initialize_carry` becomes a `Cell` whose state is the carry, and any other a
-    stateless layer. Either takes any batch axes, and runs the module on each sample alone. Dropout
-    is on only when the call has a `key`. Keyword-only parameters of `__call__` are the context.
-
-    `setup` draws the params of a Linen module, and returns the present weights of an NNX one. All
-    else about an NNX module is read now, and its variables that are no `nnx.Param` are constants.
-
-    Args:
-        module: The module.
-        input_size: One sample's input: a number of features, a shape, or a pytree of
-            `jax.ShapeDtypeStruct`.
-        context: Examples of the keywords whose shapes the module needs to know, as a call would
-            give them. A `PerSample` has one batch axis.
-        batched: Whether the module is given a sample as a batch of one. By default it is, if its
-            outputs keep a leading batch axis and its input is more than a vector or needs one.
-
-    Raises:
-        ValueError: If the module cannot take that input, or keeps a state of its own: batch
-            statistics that move, a cache, or sown values.
-
-    Example:
-        >>> from flax import linen
-        >>> from jaxcells.interop.flax import as_layer
-        >>> model = jc.Chain(jc.GRUCell(2, 4), as_layer(linen.Dense(2), 4))
-        >>> params, state = jc.setup(jax.random.key(0), model)
-        >>> jax.tree.map(np.shape, params["layer_1"])  # Flax's names and layout
-        {'bias': (2,), 'kernel': (4, 2)}
-        >>> model(params, state, jnp.ones((3, 2)))[0].shape
-        (3, 2)
-    """
-    if not isinstance(module, linen.Module | nnx.Module) or not callable(module):
-        raise TypeError(
-            f"as_layer: expected an instance of a Linen or an NNX module with a __call__, "
-            f"got {module if isinstance(module, type) else type(module).__name__}."
-        )
-    if batched is not None:
-        check_flag("as_layer", batched=batched)
-    spec = InputSpec.of("as_layer", input_size)
-    if not spec.is_exact or any(size < 1 for part in spec.parts for size in part.shape):  # type: ignore[operator]
-        raise ValueError(f"as_layer: expected an input_size of known sizes, got {input_size!r}.")
-    adapter = LinenAdapter(module) if isinstance(module, linen.Module) else NNXAdapter(module)
-    if unknown := (context or {}).keys() - adapter.keywords:
-        raise TypeError(
-            f"{adapter.name}: got {sorted(unknown)} in context; expected only keyword-only "
-            f"parameters of __call__, which are {sorted(adapter.keywords)}."
-        )
-    kind = FlaxCell if adapter.is_cell else FlaxLayer
-    return kind(*probed(adapter, spec, context or {}, batched))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -98,8 +35,14 @@ class _Module(Layer):
         """A number for a vector, a shape for another array of floats, or else the pytree."""
         spec = self.probe.spec
         if spec.is_one_array and spec.parts[0].dtype is None:
-            return spec.parts[0].shape[0] if spec.is_vector else spec.parts[0].shape
-        return spec.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype or jnp.float32))
+            shape = spec.parts[0].shape
+            return shape[0] if spec.is_vector and spec.is_exact else shape
+
+        def one(part: Part) -> jax.ShapeDtypeStruct:
+            shape = tuple(size or jax.export.symbolic_shape("any")[0] for size in part.shape)
+            return jax.ShapeDtypeStruct(shape, part.dtype or jnp.float32)
+
+        return spec.map(one)
 
     def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
         """The params that a Linen module draws, or the present weights of an NNX one."""
@@ -109,8 +52,10 @@ class _Module(Layer):
         return f"as_layer({self.probe.adapter.kind.__name__}, {self.input_size})"
 
     def _described(self, inner: list[Description]) -> Description:
-        named = self.probe.adapter.keywords | ({"key"} if self.found.takes_key else set())
-        return dataclasses.replace(super()._described(inner), keywords=Keywords(named))
+        adapter, examples = self.probe.adapter, (example.name for example in self.probe.examples)
+        named = frozenset({*adapter.keywords, *examples, *["key"] * self.found.takes_key})
+        keywords = Keywords(named, adapter.takes_any)
+        return dataclasses.replace(super()._described(inner), keywords=keywords)
 
     def _check_params(self, params: Params) -> None:
         check_params(repr(self), params, dict(self.found.params))
@@ -131,7 +76,8 @@ class _Module(Layer):
 
     def _one(self, params: Params, *args: PyTree, **context: Any) -> PyTree:
         """What the module returns for one sample."""
-        flags, arrays = split_flags(context)
+        withheld = self._withheld  # A `**kwargs` attracts them too.
+        flags, arrays = split_flags({n: v for n, v in context.items() if n not in withheld})
         run = functools.partial(self._run, dict(flags))
         try:
             return run(params, args, arrays)
@@ -154,6 +100,10 @@ class _Module(Layer):
                 "its own; or a rate of 0, or no key."
             )
         return self._without_axis(result)
+
+    @property
+    def _withheld(self) -> set[str]:
+        return self.probe.adapter.withheld - {"key"}
 
     def _with_axis(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: leaf[None], tree) if self.probe.axes else tree

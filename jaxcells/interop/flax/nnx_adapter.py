@@ -42,7 +42,7 @@ class NNXAdapter(Adapter):
     """All but the weights is read once. The module itself is only ever asked for those."""
 
     def __init__(self, module: nnx.Module) -> None:
-        super().__init__(type(module))
+        super().__init__(module)
         graph, leaves, _ = read(module)
         for path, leaf in leaves.items():
             if is_constant(leaf) and is_abstract(leaf.value):

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from inspect import Parameter
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +17,13 @@ from jaxcells.core.contents import cached_by_contents
 from jaxcells.core.inputs import InputSpec
 from jaxcells.core.mapping import PerSample
 from jaxcells.core.types import DType, Params, PyTree, Shape, State
-from jaxcells.interop.flax.adapter import SWITCHES, Adapter, RefusalError
+from jaxcells.interop.flax.adapter import PADDING, SWITCHES, Adapter, RefusalError
+from jaxcells.interop.flax.mixing import check_samples_apart
 
 _SOME = 7  # samples, to see whether the module keeps a batch axis
+_MANY = 1031  # vectors, to see whether it mixes them: a prime above any usual dilation
+# Stand-ins for an axis of any length. A module may have a greatest length, a least, or a divisor.
+_LENGTHS = 8, 16, 4, 240, 480
 
 
 class Example(NamedTuple):
@@ -67,6 +70,7 @@ class Probe:
     spec: InputSpec
     examples: tuple[Example, ...]
     axes: Shape
+    length: int = _LENGTHS[0]  # of each axis that may have any
 
     def init(self, key: Array, dtype: DType) -> Params:
         """The params."""
@@ -105,7 +109,7 @@ class Probe:
             args.insert(0, carry)
 
         def call(key: Array, params: Params, *args: PyTree) -> PyTree:
-            result, held_off[:] = adapter.call(params, key, args, self._context())
+            result, held_off[:] = adapter.call(params, key, args, self.context())
             if adapter.is_cell and not (isinstance(result, tuple) and len(result) == 2):
                 raise RefusalError(
                     f"{adapter.name}: expected a module with initialize_carry to return "
@@ -115,18 +119,33 @@ class Probe:
 
         result, (random, *_) = shapes_and_sources(call, key, params, *args)
         # A switch may do more than draw, and a keyword may make another call draw.
-        unseen = SWITCHES.keys() & adapter.parameters or (adapter.keywords and adapter.may_draw)
+        open_ended = (adapter.keywords or adapter.takes_any) and adapter.may_draw
+        unseen = SWITCHES.keys() & adapter.parameters or open_ended
         return Findings.of(params, result, bool(random or held_off or unseen), trains_state)
+
+    def arguments(self) -> tuple[Params, tuple[PyTree, ...], dict[str, Any]]:
+        """The shapes of a call's params and positional arguments, and of the samples' keywords."""
+
+        def make(key: Array) -> tuple[Params, tuple[PyTree, ...], dict[str, Any]]:
+            params, x = self._init_on(key, self._zeros()), self._zeros()
+            own = {e.name: self.context()[e.name] for e in self.examples if e.per_sample}
+            return params, (self.first_carry(params, key), x) if self.adapter.is_cell else (x,), own
+
+        return jax.eval_shape(lambda: make(jax.random.key(0)))
 
     @compiled  # The compiler drops the call, and only draws.
     def _draw(self, key: Array, *, dtype: str) -> Params:
         return self._init_on(key, self._zeros(), jnp.dtype(dtype))
 
     def _init_on(self, key: Array, x: PyTree, dtype: DType = jnp.float32) -> Params:
-        return self.adapter.init(key, dtype, x, self._input_shape, self._context())
+        return self.adapter.init(key, dtype, x, self._input_shape, self.context())
 
     def _zeros(self) -> PyTree:
-        return self.spec.full(0, jnp.float32, self.axes)
+        parts = tuple(
+            dataclasses.replace(part, shape=tuple(size or self.length for size in part.shape))
+            for part in self.spec.parts
+        )
+        return InputSpec(self.spec.structure, parts).full(0, jnp.float32, self.axes)
 
     def _input_shape(self, module: Any) -> Shape:
         """Of a pytree, that of the first part with the cell's number of feature axes."""
@@ -139,16 +158,21 @@ class Probe:
             shapes = [shape for shape in shapes if len(shape) == rank] + [(1,) * rank]
         return self.axes + shapes[0]
 
-    def _context(self) -> dict[str, Any]:
+    def context(self) -> dict[str, Any]:
+        """The keywords, with ones for each array."""
+
         def one(leaf: Any, axes: Shape) -> Any:
             if not isinstance(leaf, ShapeDtypeStruct):
                 return leaf
             return jnp.ones(axes + leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
-        return {
+        context = {
             name: jax.tree.unflatten(structure, [one(leaf, self.axes * own) for leaf in leaves])
             for name, own, structure, leaves in self.examples
         }
+        if self.spec.is_exact:
+            return context
+        return context | self.adapter.padding(jnp.ones((*self.axes, self.length), bool), False)
 
 
 def probed(
@@ -158,22 +182,22 @@ def probed(
 
     A number stands in for each keyword that the module requires and `context` lacks.
     """
-    parameters, params = adapter.parameters, adapter.param_shapes()
-    required = {name for name in adapter.keywords if parameters[name].default is Parameter.empty}
-    guessed = dict.fromkeys(required - context.keys(), ShapeDtypeStruct((), jnp.float32))
+    params = adapter.param_shapes()
+    required = {name for name, taken in adapter.keywords.items() if taken.default is taken.empty}
+    known = {*context, *(() if spec.is_exact else PADDING)}
+    guessed = dict.fromkeys(required - known, ShapeDtypeStruct((), jnp.float32))
     examples = tuple(Example.of(*item) for item in sorted((guessed | dict(context)).items()))
     probe = Probe(adapter, spec, examples, (1,) if batched else ())
     try:
-        if batched is not None:
-            return probe, probe.findings()
-        axes, found = (_cached_choice if params is None else _choice)(probe)
-        return dataclasses.replace(probe, axes=axes), found
+        axes, length, found = (_cached_trial if params is None else _trial)((probe, batched))
+        return dataclasses.replace(probe, axes=axes, length=length), found
     except RefusalError:
         raise
     except Exception as error:
         if not guessed or params is None or (batched is None and not _is_flat(spec)):
             names = ", ".join(sorted(guessed))
             advice = f", or an example of {names} in context=" if guessed else ""
+            advice += ", such as (None, n) for a sequence" * _is_flat(spec)
             raise ValueError(
                 f"{adapter.name}: expected an input_size that the module can take{advice}, got "
                 f"{name_of(error)}: {error}"
@@ -181,8 +205,44 @@ def probed(
     # The params are known, and each call checks the rest, so the first can do without a trial.
     key = jax.eval_shape(jax.random.key, 0)
     trains_state = adapter.is_cell and probe.checked_carry(params, key)[1]
-    takes_key = adapter.may_draw or bool(SWITCHES.keys() & parameters)
+    takes_key = adapter.may_draw or bool(SWITCHES.keys() & adapter.parameters)
     return probe, Findings.of(params, None, takes_key, trains_state)
+
+
+def _trial(given: tuple[Probe, bool | None]) -> tuple[Shape, int, Findings]:
+    """The axes to add, a length that the module takes, and what it does with them."""
+    probe, batched = given
+    errors = []
+    for length in _LENGTHS[: 1 if probe.spec.is_exact else None]:
+        sized = dataclasses.replace(probe, length=length)
+        try:
+            axes, found = _choice(sized) if batched is None else (probe.axes, sized.findings())
+        except RefusalError:
+            raise
+        except Exception as error:
+            errors.append(error)
+            continue
+        if probe.spec.is_exact or all(map(math.prod, found.results)):  # A window may not fit yet.
+            break
+    else:
+        raise errors[0] if errors else ValueError("its output is empty")
+    sized = dataclasses.replace(sized, axes=axes)
+    if not probe.spec.is_exact:
+        others = (attempt(sized, length=other) for other in _LENGTHS if other != length)
+        if (other := next(filter(None, others), None)) is None or other.params != found.params:
+            raise RefusalError(
+                f"{probe.adapter.name}: got None in input_size, but the module's params depend on "
+                "that length, or it takes no other. Expected the length in its place."
+            )
+    if axes and batched is None:
+        check_samples_apart(dataclasses.replace(sized, axes=(_SOME,)))
+        # A dilated window reaches nothing in a short axis, and many vectors cost little.
+        if _is_flat(probe.spec) and attempt(sized, axes=(_MANY,)):
+            check_samples_apart(dataclasses.replace(sized, axes=(_MANY,)))
+    return axes, length, found
+
+
+_cached_trial = cached_by_contents(_trial)  # Linen's compact methods wrap anew at every call.
 
 
 def _choice(bare: Probe) -> tuple[Shape, Findings]:
@@ -190,13 +250,13 @@ def _choice(bare: Probe) -> tuple[Shape, Findings]:
 
     Both can run without an error: `x.reshape(len(x), -1)` takes the rows of an image for samples.
     """
-    if many := _attempt(bare, _SOME):
+    if many := attempt(bare, axes=(_SOME,)):
         kept = [shape[:1] == (_SOME,) for shape in many.results]
-        if _is_flat(bare.spec) and (found := _attempt(bare)):
+        if _is_flat(bare.spec) and (found := attempt(bare)):
             expected = tuple((_SOME, *shape) for shape in found.results)
             if not all(kept) or (found.params, expected) == (many.params, many.results):
                 return (), found
-        if any(kept) and (found := _attempt(bare, 1)) and found.params == many.params:
+        if any(kept) and (found := attempt(bare, axes=(1,))) and found.params == many.params:
             pairs = zip(found.results, many.results, strict=False)
             grew = [math.prod(few) * _SOME == math.prod(more) for few, more in pairs]
             if all(kept) and all(grew):
@@ -209,12 +269,10 @@ def _choice(bare: Probe) -> tuple[Shape, Findings]:
     return (), bare.findings()
 
 
-_cached_choice = cached_by_contents(_choice)  # Linen's compact methods wrap anew at every call.
-
-
-def _attempt(probe: Probe, *axes: int) -> Findings | None:
+def attempt(probe: Probe, **changes: Any) -> Findings | None:
+    """The findings with other axes or another length; None if the module cannot take those."""
     try:
-        return dataclasses.replace(probe, axes=axes).findings()
+        return dataclasses.replace(probe, **changes).findings()
     except RefusalError:
         raise
     except Exception:  # Whatever the module raises for a shape that it was not written for.

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import queue
 
 import jax
 import jax.numpy as jnp
@@ -384,14 +385,14 @@ def test_a_module_that_was_made_in_a_transformation_runs_on_given_params():
             jc.setup(KEY, layer)
 
 
-TRACES = []
+TRACES = queue.SimpleQueue()  # A list that grows would count as an edited global.
 
 
 class Counted(linen.Module):
     inner: linen.Module
 
     def __call__(self, x):
-        TRACES.append(x)
+        TRACES.put(None)
         return self.inner(x)
 
 
@@ -402,9 +403,9 @@ def test_equal_linen_modules_share_a_compilation():
     first, second = (make(linen.Dense(2), linen.Dense(2)) for _ in range(2))
     params = random_params(first)
     first(params, None, XS)
-    TRACES.clear()
+    traces = TRACES.qsize()
     second(params, None, XS)
-    assert first == second and hash(first) == hash(second) and not TRACES
+    assert first == second and hash(first) == hash(second) and TRACES.qsize() == traces
     assert first != make(SHARED, SHARED) and first != make(linen.Dense(2), linen.Dense(3))
 
 
@@ -413,7 +414,7 @@ class Scale(nnx.Module):
         self.weight, self.power = nnx.Param(np.full(2, 2, np.float32)), 1
 
     def __call__(self, x):
-        TRACES.append(x)
+        TRACES.put(None)
         return (x * jnp.broadcast_to(self.weight[...], x.shape)) ** self.power
 
 
@@ -423,12 +424,12 @@ def test_setup_follows_the_weights_of_an_nnx_module_and_nothing_else_does():
     params, _ = jc.setup(KEY, layer)
     assert_close(layer(params, None, XS)[0], 2 * XS)
     assert not jax.make_jaxpr(layer)(params, None, XS).consts
-    TRACES.clear()
+    traces = TRACES.qsize()
     nnx.update(module, {"weight": jnp.asarray(np.full(2, 3, np.float32))})
     assert_close(layer(params, None, XS)[0], 2 * XS)
     params, _ = jc.setup(KEY, layer)
     assert_close(layer(params, None, XS)[0], 3 * XS)
-    assert not TRACES
+    assert TRACES.qsize() == traces
     params["weight"].delete()
     assert_close(module.weight[...], np.full(2, 3, np.float32))
     module.power = 2
