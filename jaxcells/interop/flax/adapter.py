@@ -37,8 +37,8 @@ class Adapter(ABC):
         self.kind = type(module)
         part: Any = module
         while isinstance(part, _HANDING_ON) and self._is_stock:
-            wraps = isinstance(part, linen.WeightNorm)
-            part = part.layer_instance if wraps else next(iter(part.layers), None)
+            held = [part.layer_instance] if isinstance(part, linen.WeightNorm) else part.layers
+            part = next(iter(held), None)
             self.inner = type(part)
 
     @abstractmethod
