@@ -137,16 +137,13 @@ class ConvLSTMCell(WithActivations, _ConvCell):
     """
 
     _state_type = LSTMState
+    _gates = 4
 
     def step(self, params: Params, state: LSTMState, x: Array) -> tuple[Array, LSTMState]:
         """Return the output and the new state of one sample."""
         drive = self._convolved(params, "ih", x) + self._convolved(params, "hh", state.h)
         state = lstm_update(self, state.c, drive)
         return state.h, state
-
-    @property
-    def _gates(self) -> int:
-        return 4
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -178,6 +175,8 @@ class ConvGRUCell(WithActivations, _ConvCell):
 
     reset_after: bool = True
 
+    _gates = 3
+
     def step(self, params: Params, state: Array, x: Array) -> tuple[Array, Array]:
         """Return the output and the new state of one sample."""
         rows = slice(None if self.reset_after else 2 * self.hidden_size)
@@ -185,7 +184,3 @@ class ConvGRUCell(WithActivations, _ConvCell):
         activations = self.activation, self.gate_activation
         h = gru_update(params, state, *drives, activations, self.reset_after, self._convolved)
         return h, h
-
-    @property
-    def _gates(self) -> int:
-        return 3

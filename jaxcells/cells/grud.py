@@ -83,6 +83,7 @@ class GRUDCell(RNNCellBase, TimedCell):
     mean: Any = 0.0
 
     _state_type = GRUDState
+    _gates = 3
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -120,10 +121,6 @@ class GRUDCell(RNNCellBase, TimedCell):
         z, n = gates_reset_before(params, h, from_x, from_h)
         h = (1 - z) * h + z * n
         return h, GRUDState(h, select(seen, x - mean, state.deviation), select(seen, 0, delta))
-
-    @property
-    def _gates(self) -> int:
-        return 3
 
     def _state_shapes(self) -> dict[str, Shape]:
         features = (self.input_size,)

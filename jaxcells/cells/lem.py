@@ -50,6 +50,7 @@ class LEMCell(RNNCellBase, Cell):
     step_size: float = 1.0
 
     _state_type = LEMState
+    _gates = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,10 +65,6 @@ class LEMCell(RNNCellBase, Cell):
         z = (1 - d) * state.z + d * jnp.tanh(z_x + z_h)
         h = (1 - a) * state.h + a * jnp.tanh(n_x + affine(params, "ch", z))
         return h, LEMState(h, z)
-
-    @property
-    def _gates(self) -> int:
-        return 4
 
     def _draw(self, key: Array, dtype: DType) -> dict[str, Array]:
         params = super()._draw(key, dtype)

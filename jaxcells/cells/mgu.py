@@ -31,6 +31,8 @@ class MGUCell(RNNCellBase, Cell):
         (64, 96)
     """
 
+    _gates = 2
+
     def step(self, params: Params, state: Array, x: Array) -> tuple[Array, Array]:
         """Return the output and the new state of one sample."""
         f_x, n_x = jnp.split(affine(params, "ih", x), 2)
@@ -38,7 +40,3 @@ class MGUCell(RNNCellBase, Cell):
         n = jnp.tanh(n_x + affine(params, "hh", f * state, slice(self.hidden_size, None)))
         h = (1 - f) * state + f * n
         return h, h
-
-    @property
-    def _gates(self) -> int:
-        return 2

@@ -92,6 +92,8 @@ class SLSTMCell(_HeadedCell):
         True [1. 1. 1. 1.]
     """
 
+    _gates = 4
+
     def step(self, params: Params, state: SLSTMState, x: Array) -> tuple[Array, SLSTMState]:
         """Return the output and the new state of one sample."""
         heads, size = self.num_heads, self._head_size
@@ -102,10 +104,6 @@ class SLSTMCell(_HeadedCell):
         c, n = keep * state.c + write * jnp.tanh(z), keep * state.n + write
         h = sigmoid(o) * c / n
         return h, SLSTMState(h, c, n, m)
-
-    @property
-    def _gates(self) -> int:
-        return 4
 
     def _state_from(self, parts: list[Array]) -> SLSTMState:
         (h,) = parts  # With no `_state_type`, `RNNCellBase` makes and trains `h` alone.
