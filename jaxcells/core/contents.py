@@ -59,7 +59,7 @@ def contents(value: Any) -> Hashable:
 def ignore_changes(value: Any, before: Hashable) -> None:
     """Take the contents of `value` for what they were `before` its own code was traced.
 
-    Code that logs to a list would otherwise be compiled again at every call.
+    Code that counts its calls would otherwise be compiled again at every call.
     """
     if before is not None and (after := _copy(value)) != before:
         _BEFORE_TRACING[after] = before

@@ -3,12 +3,14 @@
 import contextlib
 import dis
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Iterator
 
 # Their globals are no user's settings, and too many to go through at every call.
 _LIBRARIES = {*sys.stdlib_module_names, "jaxcells", "jax", "jaxlib", "numpy", "scipy", "flax"}
+_LOADS = "LOAD_GLOBAL", "LOAD_DEREF"
 # They take no part in a computation, and dataclasses write most of them.
 _BOOKKEEPING = {"__init__", "__eq__", "__hash__", "__repr__", "__setattr__", "__delattr__"}
 
@@ -39,10 +41,10 @@ def read_by_function(function: types.FunctionType) -> list[object]:
     if is_library(function.__globals__.get("__name__")):
         return wrapped_by(function)
     loaded, attributes = _names(function.__code__)
-    values = [function.__globals__.get(name) for name in loaded]
-    for cell in function.__closure__ or ():
+    values = [function.__globals__.get(name) for is_global, name in loaded if is_global]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It is yet to be assigned.
-            values.append(cell.cell_contents)
+            values += [cell.cell_contents] if (False, name) in loaded else []
     values += [function.__defaults__, function.__kwdefaults__, vars(function)]
     # A function may import a module for itself.
     modules = [*values, *map(sys.modules.get, attributes)]
@@ -70,9 +72,14 @@ def _in_modules(values: list[object], names: tuple[str, ...], seen: set[str]) ->
 
 
 @functools.lru_cache(4096)
-def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that some code loads, and all the names in it, with those of inner functions."""
-    loaded = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
+def _names(code: types.CodeType) -> tuple[tuple[tuple[bool, str], ...], tuple[str, ...]]:
+    """The outer variables that some code reads, and all its names, with those of inner functions.
+
+    Each variable comes after whether it is global. A log that is only appended to is not read.
+    """
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    reads = (load for load, then in pairs if load.opname in _LOADS and then.argval != "append")
+    loaded = {(load.opname == "LOAD_GLOBAL", load.argval) for load in reads}
     names = set(code.co_names)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):

@@ -115,18 +115,20 @@ def test_a_fused_cell_is_read_anew(compiler):
 
 
 def test_a_cell_that_logs_while_it_is_traced_is_traced_once():
-    log = []
+    log, count = [], [0]
 
     @dataclasses.dataclass(frozen=True)
     class Logging(jc.RNNCell):
         def step(self, params, h, x):
             log.append(x.shape)
+            count[0] += 1
             return super().step(params, h, x)
 
     params, _ = jc.setup(jax.random.key(0), Logging(1, 1))
     for _ in range(3):
+        log.clear()
         Logging(1, 1)(params, None, XS)
-    assert log == [(1,)]
+    assert count == [1]
 
 
 def test_nothing_is_searched_in_a_model_of_the_librarys_own():

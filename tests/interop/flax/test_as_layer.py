@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import queue
 
 import jax
 import jax.numpy as jnp
@@ -385,14 +384,14 @@ def test_a_module_that_was_made_in_a_transformation_runs_on_given_params():
             jc.setup(KEY, layer)
 
 
-TRACES = queue.SimpleQueue()  # A list that grows would count as an edited global.
+TRACES = []
 
 
 class Counted(linen.Module):
     inner: linen.Module
 
     def __call__(self, x):
-        TRACES.put(None)
+        TRACES.append(x)
         return self.inner(x)
 
 
@@ -403,9 +402,9 @@ def test_equal_linen_modules_share_a_compilation():
     first, second = (make(linen.Dense(2), linen.Dense(2)) for _ in range(2))
     params = random_params(first)
     first(params, None, XS)
-    traces = TRACES.qsize()
+    TRACES.clear()
     second(params, None, XS)
-    assert first == second and hash(first) == hash(second) and TRACES.qsize() == traces
+    assert first == second and hash(first) == hash(second) and not TRACES
     assert first != make(SHARED, SHARED) and first != make(linen.Dense(2), linen.Dense(3))
 
 
