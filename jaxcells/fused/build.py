@@ -31,18 +31,19 @@ class Library:
 
     def __init__(self, path: Path, platform: str) -> None:
         self._library, self._platform = ctypes.CDLL(str(path)), platform
-        self._prefix, self._registered = f"jaxcells_{path.stem[:24]}", set[str]()
+        self._prefix = f"jaxcells_{path.stem[:24]}"  # by content, so the same in every process
 
     def __call__(self, symbol: str) -> str:
-        name = f"{self._prefix}_{id(self):x}_{symbol}"
-        if name not in self._registered:
+        name = f"{self._prefix}_{symbol}"
+        if name not in _REGISTERED:
             handler = jax.ffi.pycapsule(getattr(self._library, symbol))
             jax.ffi.register_ffi_target(name, handler, platform=self._platform)
-            self._registered.add(name)
+            _REGISTERED.add(name)
         return name
 
 
 _LOADED: dict[Recipe, Library] = {}
+_REGISTERED: set[str] = set()  # XLA refuses a second copy of a library under the same name.
 
 
 def load(recipe: Recipe, check: Callable[[Library], None]) -> Library:
@@ -51,20 +52,31 @@ def load(recipe: Recipe, check: Callable[[Library], None]) -> Library:
     An entry is named after its recipe and its own bytes, and arrives by a rename. So processes
     that race need no lock, and a damaged entry is seen before it is loaded.
     """
-    if recipe in _LOADED:
-        return _LOADED[recipe]
+    if recipe not in _LOADED:
+        folder = platformdirs.user_cache_path("jaxcells")
+        try:
+            _LOADED.setdefault(recipe, _from_cache(folder, recipe, check))
+        except OSError as error:
+            raise OSError(
+                f"fused=True: expected to keep kernels in {folder} and load them from there, got: "
+                f"{error}. Set XDG_CACHE_HOME to a folder that you can write, or use fused=False."
+            ) from error
+    return _LOADED[recipe]
+
+
+def _from_cache(folder: Path, recipe: Recipe, check: Callable[[Library], None]) -> Library:
     sources = [path.read_text("utf-8") for path in sorted(NATIVE.iterdir()) if path.is_file()]
     key = _digest(repr((recipe, sources, jax.lib.__version__)).encode())
-    folder = platformdirs.user_cache_path("jaxcells", ensure_exists=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for path in folder.glob(f"{key}-*.so"):
         if path.stem == f"{key}-{_digest(path.read_bytes())}":
-            return _LOADED.setdefault(recipe, Library(path, recipe.platform))
+            return Library(path, recipe.platform)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built = compile_in(Path(scratch), recipe).rename(Path(scratch, f"{key}.so"))
         library = Library(built, recipe.platform)
         check(library)
         built.replace(folder / f"{key}-{_digest(built.read_bytes())}.so")
-    return _LOADED.setdefault(recipe, library)
+    return library
 
 
 def compile_in(folder: Path, recipe: Recipe) -> Path:

@@ -1,7 +1,9 @@
 """The back end for CUDA. A kernel has the loop over time, and XLA the products outside it."""
 
 import functools
+import os
 import shutil
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,19 +30,25 @@ def recipe(equations: UnitEquations, size: int) -> Recipe:
     cards = _cards()
     architectures = sorted(set(cards.values()))
     layout = layout_for(equations, size, architectures)
-    if not shutil.which("nvcc"):
+    if not (nvcc := find_nvcc()):
         raise ValueError(
             "fused=True: got a program for cuda; expected nvcc on PATH, to compile its kernel. "
-            "Install the CUDA toolkit, or use fused=False, which needs no compiler."
+            "Install jax[cuda13] or the CUDA toolkit, or use fused=False, which needs no compiler."
         )
     targets = (f"-gencode=arch=compute_{number},code=sm_{number}" for number in architectures)
     return Recipe(
         "CUDA",
-        ("nvcc", *FLAGS, *targets, *layout.flags()),
+        (nvcc, *FLAGS, *targets, *layout.flags()),
         "cuda.cu",
         cell_header(equations),
-        f"{output_of(('nvcc', '--version'))}{sorted(cards.items())}",
+        f"{output_of((nvcc, '--version'))}{sorted(cards.items())}",
     )
+
+
+def find_nvcc() -> str | None:
+    """The one on PATH, or else the one that `jax[cuda13]` installs."""
+    packaged = os.pathsep.join(os.path.join(root, "nvidia", "cu13", "bin") for root in sys.path)
+    return "nvcc" if shutil.which("nvcc") else shutil.which("nvcc", path=packaged)
 
 
 def forward(

@@ -73,12 +73,20 @@ def test_no_compiler(new_process, monkeypatch):
 
 
 @pytest.mark.slow
-def test_processes_may_race(tmp_path, pytestconfig):
-    command = [sys.executable, "-c", f"from {__name__} import outputs; print(outputs()[0].sum())"]
+def test_processes_may_race_and_make_the_same_program(tmp_path, pytestconfig):
+    script = "print(outputs()[0].sum(), jax.jit(outputs).lower().as_text())"
+    command = [sys.executable, "-c", f"from {__name__} import jax, outputs; {script}"]
     options = {"env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, "cwd": pytestconfig.rootpath}
     runs = [subprocess.Popen(command, stdout=subprocess.PIPE, **options) for _ in range(2)]
-    sums = [float(run.communicate()[0]) for run in runs]
-    assert sums == pytest.approx([float(outputs(fused=False)[0].sum())] * 2, rel=1e-5)
+    first, second = (run.communicate()[0].decode() for run in runs)
+    assert first == second and "custom_call @jaxcells_" in first
+    assert float(first.split()[0]) == pytest.approx(float(outputs(fused=False)[0].sum()), rel=1e-5)
+
+
+def test_a_cache_folder_that_cannot_be_made_is_named(new_process, tmp_path):
+    (tmp_path / "jaxcells").touch()
+    with pytest.raises(OSError, match=f"in {re.escape(str(tmp_path))}.*XDG_CACHE_HOME"):
+        build.load(cpu.recipe(equations_of(CELL), 3), pytest.fail)
 
 
 def test_no_name_or_value_reaches_the_source_as_text():

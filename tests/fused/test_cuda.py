@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import shutil
 import subprocess
 from types import SimpleNamespace
 
@@ -138,7 +137,7 @@ class TestOnCpuThreads:
 
 
 class TestTheRecipe:
-    @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc, which is not on PATH")
+    @pytest.mark.skipif(not cuda.find_nvcc(), reason="needs nvcc, on PATH or from jax[cuda13]")
     @pytest.mark.slow
     def test_an_lstm_of_128_units_stays_on_the_chip(self, cards, tmp_path, monkeypatch):
         recipe = cuda.recipe(equations_of(LSTM), 128)
@@ -194,10 +193,17 @@ class TestTheRecipe:
         with pytest.raises(ValueError, match="expected a CUDA device"):
             cuda.recipe(equations_of(LSTM), 128)
 
-    def test_no_nvcc(self, cards, tmp_path, monkeypatch):
+    def test_no_nvcc_and_then_the_one_from_pip(self, cards, tmp_path, monkeypatch):
+        equations, nvcc = equations_of(LSTM), tmp_path / "nvidia/cu13/bin/nvcc"
         monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.setattr("sys.path", [str(tmp_path)])
         with pytest.raises(ValueError, match="expected nvcc on PATH"):
-            cuda.recipe(equations_of(LSTM), 128)
+            cuda.recipe(equations, 128)
+        nvcc.parent.mkdir(parents=True)
+        nvcc.write_text("#!/bin/sh\necho from pip")
+        nvcc.chmod(0o755)
+        recipe = cuda.recipe(equations, 128)
+        assert recipe.command[0] == str(nvcc) and "from pip" in recipe.machine
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shutil
 
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 
 import jaxcells as jc
 from jaxcells.cells.gated import equations_of
+from jaxcells.fused.cuda import find_nvcc
 from jaxcells.fused.cuda_layout import MAX_SIZE, layout_for
 from tests.conftest import STAND_IN
 from tests.fused.cells import CELLS, assert_close, compare, random_case
@@ -27,8 +27,8 @@ def _full_precision():
 
 @pytest.fixture
 def device(gpu):
-    if gpu.platform != "cpu" and not shutil.which("nvcc"):
-        pytest.skip("needs nvcc, which is not on PATH")
+    if gpu.platform != "cpu" and not find_nvcc():
+        pytest.skip("needs nvcc, on PATH or from jax[cuda13]")
     return gpu
 
 
