@@ -16,11 +16,19 @@ from jaxcells.core.types import DType
 from jaxcells.linalg.sparse.pattern import Pattern
 
 MOST_ENTRIES = 2**25
+_INSTEAD = "Pass the pattern itself as jac_sparsity, a SciPy sparse or a boolean matrix."
 
 
 def detected_pattern(rhs: Program, constants: Sequence[Array], size: int, dtype: DType) -> Pattern:
     """A pattern that holds for every t and y."""
-    require("asdex", "sparse")
+    try:
+        require("asdex", "sparse")
+    except ImportError as error:
+        raise type(error)(
+            f"solve: expected asdex for jac_sparsity='auto', but beside jax {jax.__version__} its "
+            f"import gave: {error}\n{_INSTEAD} Or install jaxcells[sparse], which chooses "
+            "releases that work together."
+        ) from error
     return _detected(rhs, tuple(map(_known, constants)), size, dtype)
 
 
@@ -51,7 +59,14 @@ def _detected(rhs: Program, constants: tuple[Any, ...], size: int, dtype: DType)
         inputs = jnp.ones(size, dtype), jnp.ones((), dtype), jax.tree.map(_zeros, unknown)
         if size**2 > MOST_ENTRIES:
             _check_not_too_full(f, *inputs)
-    found = require("asdex", "sparse").jacobian_sparsity(f, *inputs, argnums=0)
+    try:
+        found = require("asdex", "sparse").jacobian_sparsity(f, *inputs, argnums=0)
+    except Exception as error:  # f has been traced already, so the trouble is asdex's.
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise ValueError(
+            "solve: expected operations in f that jac_sparsity='auto' can follow, but asdex gave "
+            f"{type(error).__name__}: {reason}. {_INSTEAD}"
+        ) from error
     return Pattern((size, size), found.rows, found.cols)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.sparse as sp
+from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
@@ -235,6 +236,25 @@ class TestAuto:
     def test_a_full_pattern_is_refused_before_it_is_listed(self, found):
         with pytest.raises(ValueError, match="at most.*about 1.0e\\+10"):
             jc.solve(lambda t, u, _: u.mean() - u, np.ones(100_000), TS, jac_sparsity="auto")
+
+    @pytest.mark.parametrize(
+        "f",
+        [
+            lambda u: BCOO.fromdense(np.eye(SIZE), nse=SIZE) @ u,
+            lambda u: jnp.fft.fft(u).real,
+            lambda u: jnp.linalg.solve(np.eye(SIZE), u),
+        ],
+    )
+    def test_what_asdex_cannot_follow_is_refused_with_advice(self, found, f):
+        with pytest.raises(ValueError, match="asdex gave.*Pass the pattern itself"):
+            jc.solve(lambda t, u, _: f(u), U0, TS, jac_sparsity="auto")
+
+    def test_an_asdex_that_cannot_be_imported(self, monkeypatch, tmp_path):
+        (tmp_path / "asdex.py").write_text("from jax import gone")
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.delitem(sys.modules, "asdex", raising=False)
+        with pytest.raises(ImportError, match="(?s)name 'gone'.*Pass the pattern itself"):
+            solved(1.0, jac_sparsity="auto")
 
     def test_the_missing_extra_is_named(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "asdex", None)
