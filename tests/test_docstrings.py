@@ -16,7 +16,6 @@ import pytest
 
 import jaxcells as jc
 import jaxcells.interop
-from tests.optional import require
 
 # Each is named after the package that its examples need.
 PEERS = {
@@ -42,7 +41,7 @@ every_name = pytest.mark.parametrize(
 def docstring(module, name):
     """Its own: `inspect.getdoc` would fall back on a base class's."""
     if PEERS.get(module) in ("diffrax", "flax", "onnx"):  # The others import without their peer.
-        require(PEERS[module])
+        pytest.importorskip(PEERS[module])
     return inspect.cleandoc(getattr(importlib.import_module(module), name).__doc__ or "")
 
 
@@ -71,7 +70,7 @@ def test_the_example_prints_what_it_says(module, name, monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     if module in PEERS:
-        require(PEERS[module])
+        pytest.importorskip(PEERS[module])
     given = {"jax": jax, "jnp": jnp, "np": np, "jc": jc, "__name__": "__main__"}
     test = doctest.DocTestParser().get_doctest(docstring(module, name), given, name, None, None)
     runner, report = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS), []

@@ -3,13 +3,12 @@
 import pytest
 
 from tests.compatibility.interface import MODULES, offered, recorded
-from tests.optional import require
 
 
 @pytest.mark.parametrize("module", MODULES)
 def test_every_public_name_is_recorded_and_kept(module):
     if module.endswith(("onnx", "diffrax", "flax")):
-        require(module.rpartition(".")[2])
+        pytest.importorskip(module.rpartition(".")[2])
     now = offered(module)
     before = {name: words for name, words in recorded().items() if name.startswith(f"{module}:")}
     gone = {*(before.keys() - now.keys())}

@@ -25,7 +25,6 @@ from tests.compatibility.pickled import (
     use,
 )
 from tests.compatibility.saved import build
-from tests.optional import require
 
 
 def assert_same(got, expected):
@@ -76,7 +75,7 @@ def test_a_solution_reads_as_it_did(source, path):
 @pytest.mark.slow
 @entries(*CONVERTED)
 def test_a_converted_model_reproduces(source, path):
-    require(CONVERTED[source])
+    pytest.importorskip(CONVERTED[source])
     entry = pickle.loads(path.read_bytes())
     assert_same(use(entry["value"], entry["inputs"]), entry["result"])
 
@@ -113,7 +112,7 @@ def test_every_public_class_has_a_pickle():
     ],
 )
 def test_classes_whose_contents_are_another_librarys_stay_where_pickles_look(name, extra):
-    require(extra)
+    pytest.importorskip(extra)
     assert isinstance(pkgutil.resolve_name(f"jaxcells.interop.{name}"), type)
 
 

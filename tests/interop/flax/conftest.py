@@ -1,5 +1,0 @@
-"""These tests are skipped together where Flax cannot be imported."""
-
-from tests.optional import require
-
-require("flax")
