@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from jaxcells._jax.jaxprs import equations, is_jaxpr, opened
+from jaxcells._jax.loops import hoisted
 from jaxcells._jax.small import in_one_kernel, jaxpr_in_kernel
 from jaxcells._jax.values import PyTree
 
@@ -58,9 +59,15 @@ def _equations(eqn: Any, dtype: Any) -> list[Any]:
     if _is_wide(eqn):
         return _in_place_of(eqn, _narrow_product(eqn.primitive, eqn.params, dtype))
     if (loop := jaxpr_in_kernel(eqn)) is not None:
-        function = jax.jit(functools.partial(in_one_kernel, jaxpr_as_fun(_narrowed(loop, dtype))))
-        return _in_place_of(eqn, lambda *args: list(map(jnp.copy, function(*args))))
-    return [eqn.replace(params={k: _narrowed(v, dtype) for k, v in eqn.params.items()})]
+        return _called(eqn, functools.partial(in_one_kernel, jaxpr_as_fun(_narrowed(loop, dtype))))
+    new = eqn.replace(params={k: _narrowed(v, dtype) for k, v in eqn.params.items()})
+    if eqn.primitive.name == "scan" and new.params["jaxpr"] is not eqn.params["jaxpr"]:
+        return _called(eqn, functools.partial(hoisted, new))  # It now casts its weights.
+    return [new]
+
+
+def _called(eqn: Any, function: Callable[..., PyTree]) -> list[Any]:
+    return _in_place_of(eqn, lambda *args: list(map(jnp.copy, jax.jit(function)(*args))))
 
 
 def _narrow_product(primitive: Any, params: dict[str, Any], dtype: Any) -> Callable[..., Array]:
@@ -86,7 +93,8 @@ def _narrow_product(primitive: Any, params: dict[str, Any], dtype: Any) -> Calla
         return product(*primals), functools.reduce(jnp.add, terms)
 
     product.defjvp(rule, symbolic_zeros=True)
-    return product
+    # Cast outside the rule, where a loop can do it once for its weights.
+    return lambda left, right: product(left.astype(inner), right.astype(inner))
 
 
 def _in_place_of(eqn: Any, function: Callable[..., PyTree]) -> list[Any]:

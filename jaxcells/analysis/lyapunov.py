@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax import loops
 from jaxcells._jax.values import concrete_or_none
 from jaxcells.analysis.dynamics import (
     System,
@@ -117,7 +118,7 @@ def _exponents(
         return (state, frame), select(finite, rates, jnp.nan)
 
     frame = place(frame, frame.shape, Coordinates(state, rank).vector(state)[..., 0])
-    _, rates = jax.lax.scan(step, (state, frame), (jnp.arange(count), xs, keys))
+    _, rates = loops.scan(step, (state, frame), (jnp.arange(count), xs, keys))
     return -jnp.sort(-rates.mean(0), axis=-1)
 
 

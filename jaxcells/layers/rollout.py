@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax import loops
 from jaxcells.core.batch_axes import told_batch
 from jaxcells.core.calling import check_given, checked_context, context_for
 from jaxcells.core.checks import check_callable, check_count, name_of
@@ -89,7 +90,7 @@ def rollout(
         return vary((state, _placed(x, samples)), axes), out
 
     start = vary((cell._description.start(params, state, x, **context), _placed(x, samples)), axes)
-    (state, _), outs = jax.lax.scan(body, start, None if keys is None else keys[:steps], steps)
+    (state, _), outs = loops.scan(body, start, None if keys is None else keys[:steps], length=steps)
     return jax.tree.map(lambda out: jnp.moveaxis(out, 0, samples.ndim), outs), state
 
 

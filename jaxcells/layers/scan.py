@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax import loops
 from jaxcells._jax.small import in_one_kernel
 from jaxcells.cells.gated import GatedCell, project_inputs, step_projected
 from jaxcells.core.cell import computes_as
@@ -47,7 +48,7 @@ def _loop(
         return dataclasses.replace(sweep, params=_transposed(turned)).step(state, step)
 
     body = jax.checkpoint(step, prevent_cse=False) if checkpoint else step
-    return jax.lax.scan(body, state, steps, reverse=reverse)
+    return loops.scan(body, state, steps, reverse=reverse)
 
 
 def _transposed(params: Params) -> Params:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax import loops
 from jaxcells.core.cell import closed_form_diagonal
 from jaxcells.core.placement import select
 from jaxcells.core.types import State
@@ -51,7 +52,7 @@ class Trajectory:
             return change, change
 
         inputs = self.previous(vectors), self.steps, forcing
-        return jax.lax.scan(one, jnp.zeros_like(forcing[0]), inputs)[1]
+        return loops.scan(one, jnp.zeros_like(forcing[0]), inputs)[1]
 
     def jacobians(self, vectors: Array, diagonal: bool) -> Array:
         """Each step's Jacobian, or only its diagonal."""

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import ClassVar, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax import loops
 from jaxcells.ode.methods.base import Method, Step
 from jaxcells.ode.system import System
 
@@ -52,14 +52,13 @@ class Rosenbrock(Method):
         A, C, c, d = (jnp.asarray(part, y.dtype) for part in parts)
 
         # A loop, so that f is traced and compiled once however many stages there are.
-        def stage(i: Array, stages: Array) -> Array:
+        def stage(stages: Array, i: Array) -> tuple[Array, None]:
             forcing = system.rhs(t + c[i] * h, y + A[i] @ stages) + d[i] * h_dfdt
             # Under `vmap` an update would be a scatter, which cannot join a single kernel.
-            return jnp.where(
-                (jnp.arange(count) == i)[:, None], solve(forcing, C[i] @ stages)[None], stages
-            )
+            solved = solve(forcing, C[i] @ stages)[None]
+            return jnp.where((jnp.arange(count) == i)[:, None], solved, stages), None
 
-        stages = jax.lax.fori_loop(0, count, stage, jnp.zeros_like(y, shape=(count, len(y))))
+        stages, _ = loops.scan(stage, jnp.zeros_like(y, shape=(count, len(y))), jnp.arange(count))
         increment, error, *dense = (
             jnp.asarray(weights, y.dtype) @ stages
             for weights in (table.b, table.error, *table.dense)
