@@ -6,7 +6,7 @@ weights alone, such as a transpose, and so there would be a copy of the weights 
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,8 @@ from jaxcells._jax.values import PyTree
 Body = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 
 
-def scan(body: Body, first: PyTree, xs: PyTree, **options: int) -> tuple[PyTree, PyTree]:
-    """`jax.lax.scan`, with its options."""
-    if jax.config.jax_disable_jit:  # Then `body` is to see numbers.
-        return jax.lax.scan(body, first, xs, **options)
+def scan(body: Body, first: PyTree, xs: PyTree, **options: Any) -> tuple[PyTree, PyTree]:
+    """`jax.lax.scan`, with its options. With `checkpoint`, a gradient computes each step again."""
     return _Hoisting({}).scan(body, first, xs, **options)
 
 
@@ -44,10 +42,12 @@ class _Origin(NamedTuple):
 class _Hoisting(Interpreter):
     """Puts each equation in the outermost loop that has all of its operands."""
 
-    around: tuple[object, ...] = ()  # the trace around each open loop, from the outermost
+    around: tuple[Any, ...] = ()  # the trace around each open loop, from the outermost
     origins: dict[int, _Origin] = dataclasses.field(default_factory=dict)  # by the value's id
 
-    def scan(self, body: Body, first: PyTree, xs: PyTree, **options: int) -> tuple[PyTree, PyTree]:
+    def scan(
+        self, body: Body, first: PyTree, xs: PyTree, checkpoint: bool = False, **options: Any
+    ) -> tuple[PyTree, PyTree]:
         with core.take_current_trace() as trace:
             around = *self.around, trace
 
@@ -58,7 +58,9 @@ class _Hoisting(Interpreter):
             results = _Hoisting({}, around=around, origins=origins).call(traced, *args)
             return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-        return jax.lax.scan(step, first, xs, **options)
+        chosen = body if jax.config.jax_disable_jit else step  # Without jit it is to see numbers.
+        chosen = jax.checkpoint(chosen, prevent_cse=False) if checkpoint else chosen
+        return jax.lax.scan(chosen, first, xs, **options)
 
     def apply(self, eqn: core.JaxprEqn, *args: Array) -> Sequence[Array]:
         here = len(self.around)
