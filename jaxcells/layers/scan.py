@@ -20,8 +20,9 @@ from jaxcells.layers.steps import Steps, Sweep
 
 Loop: TypeAlias = Callable[[Sweep, State, Steps], tuple[State, Array]]
 
-# One sequence's gradient then passes over the weights' sums once in so many steps. 8 is slower.
-_UNROLL = 4
+# Unrolled, one sequence's gradient adds to the weights' sums less often. 8 is slower than 4, and
+# steps left over would make a copy of all that the gradient keeps.
+_UNROLLS = (4, 5, 3, 2, 1)
 
 
 def scan(
@@ -38,7 +39,8 @@ def scan(
     if math.prod(batch) == 1 and can_mark():
         on_cpu = functools.partial(in_one_kernel, loop)
     elif math.prod(batch) == 1 and hoists and isinstance(length, int):
-        on_cpu = functools.partial(_loop, reverse=reverse, unroll=_UNROLL)
+        unroll = next(count for count in _UNROLLS if length % count == 0)
+        on_cpu = functools.partial(_loop, reverse=reverse, unroll=unroll)
     if on_cpu is elsewhere:
         return loop(sweep, state, steps)
     return jax.lax.platform_dependent(sweep, state, steps, cpu=on_cpu, default=elsewhere)
