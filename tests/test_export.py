@@ -1,11 +1,16 @@
 """`jax.export`: one program for any batch and length, and states that serialise."""
 
+import pickle
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
 from jax import export
 
 import jaxcells as jc
+from tests.conformance.suite import CASES
 from tests.core.helpers import assert_close, normal, random_params
 
 GRU = jc.GRUCell(2, 3)
@@ -60,3 +65,30 @@ def test_a_kernel_is_refused():
     model = jc.Recurrence(GRU, fused=True)
     with pytest.raises(ValueError, match=r"got \(t, b\).*fused=False"):
         for_any_size(lambda given: model(random_params(GRU), None, given["xs"]), ["xs"])
+
+
+SERVER = """
+import pickle, sys, jax, jaxcells
+stored, args = pickle.load(sys.stdin.buffer)
+served = jax.export.deserialize(stored)
+args, _ = served.in_tree.unflatten(args)
+pickle.dump(jax.device_get(jax.tree.leaves(served.call(*args))), sys.stdout.buffer)
+"""
+
+
+@pytest.mark.slow
+def test_every_state_is_served_by_another_process():
+    cell = jc.LSTMCell(2, 3)
+    shapes = (jax.eval_shape(lambda c=c.cell: jc.setup(jax.random.key(0), c)[1]) for c in CASES)
+    others = jax.tree.map(lambda a: np.ones(a.shape, a.dtype), [*shapes, jc.PerSample(normal(1))])
+
+    @jax.jit
+    def step(params, state, x, others):
+        return cell(params, state, x), others
+
+    args = random_params(cell), jc.LSTMState(normal(3), normal(3, seed=1)), normal(2), others
+    stored = export.export(step)(*args).serialize()
+    assert b"jaxcells.LSTMState" in stored
+    message = pickle.dumps((stored, jax.tree.leaves(args)))
+    reply = subprocess.check_output([sys.executable, "-c", SERVER], input=message)
+    assert_close(pickle.loads(reply), jax.device_get(jax.tree.leaves(step(*args))))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax import loops
+from jaxcells._jax.failed import failed_unless
 from jaxcells._jax.values import concrete_or_none
 from jaxcells.analysis.dynamics import (
     System,
@@ -115,7 +116,7 @@ def _exponents(
         else:
             state, frame, rates = _iterate(cell, params, carry, x, **context, **key)
         finite = jnp.isfinite(Coordinates(state, rank).vector(state)).all(-1)
-        return (state, frame), select(finite, rates, jnp.nan)
+        return (state, frame), failed_unless(finite, rates)
 
     frame = place(frame, frame.shape, Coordinates(state, rank).vector(state)[..., 0])
     _, rates = loops.scan(step, (state, frame), (jnp.arange(count), xs, keys))
@@ -180,4 +181,8 @@ def _flow(
         throw=False,
     ).ys
     vector, frame, growth = (part[-1] for part in ys)
-    return coordinates.at(vector), jnp.linalg.qr(frame)[0], growth / select(dt > 0, dt, jnp.nan)
+    return (
+        coordinates.at(vector),
+        jnp.linalg.qr(frame)[0],
+        failed_unless(dt > 0, growth / select(dt > 0, dt, 1), own=dt),
+    )

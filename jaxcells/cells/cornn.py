@@ -10,9 +10,11 @@ from jax import Array
 from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_number
+from jaxcells.core.serving import serialisable
 from jaxcells.core.types import DType, Params
 
 
+@serialisable
 class CoRNNState(NamedTuple):
     """The positions `h` and the velocities `z` of the oscillators."""
 

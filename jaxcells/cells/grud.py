@@ -16,10 +16,12 @@ from jaxcells.cells.timed import TimedCell
 from jaxcells.core.checks import checked_array
 from jaxcells.core.initializers import draw
 from jaxcells.core.placement import select
+from jaxcells.core.serving import serialisable
 from jaxcells.core.static import frozen_tree
 from jaxcells.core.types import DType, Params, Shape
 
 
+@serialisable
 class GRUDState(NamedTuple):
     """The output `h`, and for each feature its last observation, less the mean, and its age."""
 

@@ -10,9 +10,11 @@ from jax.nn import sigmoid
 from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_number
+from jaxcells.core.serving import serialisable
 from jaxcells.core.types import DType, Params
 
 
+@serialisable
 class LEMState(NamedTuple):
     """The output `h` and the auxiliary state `z` that drives it."""
 

@@ -11,9 +11,11 @@ from jaxcells.cells.activations import WithActivations
 from jaxcells.cells.gated import GatedCell
 from jaxcells.core.checks import check_count
 from jaxcells.core.initializers import draw
+from jaxcells.core.serving import serialisable
 from jaxcells.core.types import DType, Params, Shape
 
 
+@serialisable
 class LSTMState(NamedTuple):
     """The output `h` and the memory `c` of an LSTM.
 

@@ -13,12 +13,14 @@ from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.core.cell import Cell
 from jaxcells.core.checks import check_count, name_of
 from jaxcells.core.initializers import draw
+from jaxcells.core.serving import serialisable
 from jaxcells.core.types import DType, GateInitializers, Params, Shape
 
 # What the authors' code adds to the denominator of the mLSTM.
 _EPSILON = 1e-6
 
 
+@serialisable
 class SLSTMState(NamedTuple):
     """The output `h`, memory `c`, normaliser `n` and stabiliser `m` of an sLSTM."""
 
@@ -28,6 +30,7 @@ class SLSTMState(NamedTuple):
     m: Array
 
 
+@serialisable
 class MLSTMState(NamedTuple):
     """The matrix memory `c`, normaliser `n` and stabiliser `m` of each head of an mLSTM."""
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.failed import failed_unless
 from jaxcells.continuous.drift import check_drift, drift_function
 from jaxcells.continuous.solving import Options, SolvingCell, frozen_options
 from jaxcells.core.checks import check_flag
@@ -100,12 +101,12 @@ class ODERNNCell(SolvingCell):
             # A failed solve's NaN goes round the cell, or it would reach the weights' gradient.
             ok = _is_sound(state)
             result = self.cell(params.get("cell", {}), filled_unless(ok, state, 0), x, **context)
-            return filled_unless(ok, result, jnp.nan)
+            return failed_unless(ok, result, own=state)
 
         if not self.update_first:
             return update(flow(state))
         state = flow(update(state)[1])
-        state = filled_unless(_is_sound(state), state, jnp.nan)
+        state = failed_unless(_is_sound(state), state)
         return hidden_of(state), state
 
     @property

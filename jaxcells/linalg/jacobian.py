@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.failed import failed_unless
 from jaxcells._jax.values import is_inexact
 from jaxcells.core.checks import check_count
 from jaxcells.core.placement import common_dtype, real_dtype, vary, varying_axes, widened
@@ -112,12 +113,12 @@ def matrix_of(
     eps = float(jnp.finfo(packed.dtype).eps)
     missed = jnp.abs(total - packed[-1]) > eps**0.5 * size + 100 * eps * size.max()
 
-    packed = jnp.where(missed[None], jnp.nan, packed[:-1])
+    packed = failed_unless(~missed, packed[:-1].T, shared=x).T
     if not sparsity.is_sparse:
         return jnp.where((sparsity.ones.toarray() > 0) | missed[:, None], packed[colours].T, 0)
     found = packed.ravel()
     if long.size:
-        found = jnp.concatenate([found, jnp.where(missed[long, None], jnp.nan, whole).ravel()])
+        found = jnp.concatenate([found, failed_unless(~missed[long], whole, shared=x).ravel()])
     # A row with no entry must have somewhere to be NaN.
     empty = np.flatnonzero(np.diff(sparsity.ones.indptr) == 0)
     extra = np.minimum(empty, width - 1)
