@@ -78,8 +78,8 @@ class CDECell(SolvingCell):
     input_size: int
     hidden_size: int
     layer: Layer | Callable[..., Array]
-    kind: str
     solve_options: Options
+    kind: str = dataclasses.field(default="cubic", kw_only=True)
 
     def __init__(
         self,
@@ -91,9 +91,10 @@ class CDECell(SolvingCell):
         **solve_options: Any,
     ) -> None:
         check_count(self, input_size=input_size, hidden_size=hidden_size)
-        check_choice(self, "kind", kind, tuple(_FIRST_STEPS))
+        object.__setattr__(self, "kind", kind)
+        check_choice(self, "kind", self.kind, tuple(_FIRST_STEPS))
         check_drift(self, layer)
-        vars(self).update(input_size=input_size, hidden_size=hidden_size, layer=layer, kind=kind)
+        vars(self).update(input_size=input_size, hidden_size=hidden_size, layer=layer)
         object.__setattr__(self, "solve_options", frozen_options(self, solve_options))
 
     def init(self, key: Array, dtype: DType = jnp.float32) -> Params:

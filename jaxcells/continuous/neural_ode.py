@@ -19,6 +19,8 @@ from jaxcells.core.static import frozen_tree
 from jaxcells.core.types import DType, Params
 from jaxcells.layers.stateless import Stateless, as_layer
 
+_UNIT_SPAN = 0.0, 1.0
+
 
 @dataclasses.dataclass(frozen=True, repr=False, init=False)
 class NeuralODE(Stateless):
@@ -43,13 +45,14 @@ class NeuralODE(Stateless):
     """
 
     layer: Layer | Callable[..., Array]
-    ts: tuple[float, ...]
     solve_options: Options
+    ts: tuple[float, ...] = dataclasses.field(default=_UNIT_SPAN, kw_only=True)
 
     def __init__(
-        self, layer: Layer | Callable[..., Array], *, ts: Any = (0.0, 1.0), **solve_options: Any
+        self, layer: Layer | Callable[..., Array], *, ts: Any = _UNIT_SPAN, **solve_options: Any
     ) -> None:
         check_drift(self, layer)
+        ts = self.ts if ts is _UNIT_SPAN else ts  # A subclass may have a default of its own.
         if is_traced(ts):
             raise TypeError("NeuralODE: expected a concrete ts, got a tracer. Pass it to the call.")
         _check_times(ts)

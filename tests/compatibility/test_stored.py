@@ -36,7 +36,7 @@ def test_a_new_pickle_names_no_module_of_ours(protocol):
 
 
 def test_a_class_still_shows_its_source():
-    assert inspect.getsource(jc.LSTMState).startswith("class LSTMState(")
+    assert "class LSTMState(" in inspect.getsource(jc.LSTMState)
 
 
 def test_a_class_of_a_later_version_is_named():

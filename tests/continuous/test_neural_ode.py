@@ -71,3 +71,15 @@ def test_each_shard_draws_its_own_noise():
         return layer({}, None, x, key=jax.random.key(0))[0]
 
     assert len(np.unique(run(np.zeros((4, 1), np.float32)))) == 4
+
+
+def test_a_subclass_may_change_the_default_of_an_option():
+    class Longer(jc.NeuralODE):
+        ts = (0, 2)
+
+    class Straight(jc.CDECell):
+        kind = "linear"
+
+    assert Longer(jnp.sin).ts == (0, 2) and Longer(jnp.sin, ts=(0, 1)).ts == (0, 1)
+    assert Straight(1, 1, jnp.sin).kind == "linear"
+    assert Straight(1, 1, jnp.sin, kind="cubic").kind == "cubic"
