@@ -58,7 +58,7 @@ class _Hoisting(Interpreter):
             results = _Hoisting({}, around=around, origins=origins).call(traced, *args)
             return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-        chosen = body if jax.config.jax_disable_jit else step  # Without jit it is to see numbers.
+        chosen = body if jax.config.values["jax_disable_jit"] else step  # to see numbers then
         chosen = jax.checkpoint(chosen, prevent_cse=False) if checkpoint else chosen
         return jax.lax.scan(chosen, first, xs, **options)
 

@@ -52,13 +52,15 @@ class Rosenbrock(Method):
         A, C, c, d = (jnp.asarray(part, y.dtype) for part in parts)
 
         # A loop, so that f is traced and compiled once however many stages there are.
-        def stage(stages: Array, i: Array) -> tuple[Array, None]:
+        def stage(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+            i, stages = carry
             forcing = system.rhs(t + c[i] * h, y + A[i] @ stages) + d[i] * h_dfdt
             # Under `vmap` an update would be a scatter, which cannot join a single kernel.
             solved = solve(forcing, C[i] @ stages)[None]
-            return jnp.where((jnp.arange(count) == i)[:, None], solved, stages), None
+            return (i + 1, jnp.where((jnp.arange(count) == i)[:, None], solved, stages)), None
 
-        stages, _ = loops.scan(stage, jnp.zeros_like(y, shape=(count, len(y))), jnp.arange(count))
+        blank = jnp.zeros_like(y, shape=(count, len(y)))
+        (_, stages), _ = loops.scan(stage, (0, blank), None, length=count)
         increment, error, *dense = (
             jnp.asarray(weights, y.dtype) @ stages
             for weights in (table.b, table.error, *table.dense)
