@@ -413,7 +413,7 @@ class Scale(nnx.Module):
         self.weight, self.power = nnx.Param(np.full(2, 2, np.float32)), 1
 
     def __call__(self, x):
-        TRACES.put(None)
+        TRACES.append(x)
         return (x * jnp.broadcast_to(self.weight[...], x.shape)) ** self.power
 
 
@@ -423,12 +423,12 @@ def test_setup_follows_the_weights_of_an_nnx_module_and_nothing_else_does():
     params, _ = jc.setup(KEY, layer)
     assert_close(layer(params, None, XS)[0], 2 * XS)
     assert not jax.make_jaxpr(layer)(params, None, XS).consts
-    traces = TRACES.qsize()
+    TRACES.clear()
     nnx.update(module, {"weight": jnp.asarray(np.full(2, 3, np.float32))})
     assert_close(layer(params, None, XS)[0], 2 * XS)
     params, _ = jc.setup(KEY, layer)
     assert_close(layer(params, None, XS)[0], 3 * XS)
-    assert TRACES.qsize() == traces
+    assert not TRACES
     params["weight"].delete()
     assert_close(module.weight[...], np.full(2, 3, np.float32))
     module.power = 2
