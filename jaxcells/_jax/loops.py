@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 from jax.extend.source_info_util import current_name_stack, user_context
-from jax.sharding import Sharding
+from jax.sharding import AbstractMesh, Sharding, get_abstract_mesh
 
 from jaxcells._jax.jaxprs import Interpreter, bind
 from jaxcells._jax.values import PyTree
@@ -44,6 +44,7 @@ class _Hoisting(Interpreter):
 
     around: tuple[Any, ...] = ()  # the trace around each open loop, from the outermost
     origins: dict[int, _Origin] = dataclasses.field(default_factory=dict)  # by the value's id
+    mesh: AbstractMesh = dataclasses.field(default_factory=get_abstract_mesh)
 
     def scan(
         self, body: Body, first: PyTree, xs: PyTree, checkpoint: bool = False, **options: Any
@@ -55,7 +56,7 @@ class _Hoisting(Interpreter):
             traced, shapes = jax.make_jaxpr(body, return_shape=True)(carry, x)
             args = jax.tree.leaves((carry, x))
             origins = self.origins | {id(arg): _Origin(arg, len(around)) for arg in args}
-            results = _Hoisting({}, around=around, origins=origins).call(traced, *args)
+            results = dataclasses.replace(self, around=around, origins=origins).call(traced, *args)
             return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
         chosen = body if jax.config.values["jax_disable_jit"] else step  # to see numbers then
@@ -65,7 +66,10 @@ class _Hoisting(Interpreter):
     def apply(self, eqn: core.JaxprEqn, *args: Array) -> Sequence[Array]:
         here = len(self.around)
         depths = (self.origins[id(arg)].depth for arg in args if id(arg) in self.origins)
-        depth = here if eqn.effects else max(depths, default=0)
+        # A gradient cannot carry a value from under another mesh, such as a solve's, into the loop.
+        with eqn.ctx.manager:
+            stays = eqn.effects or get_abstract_mesh() != self.mesh
+        depth = here if stays else max(depths, default=0)
         if depth < here:
             with core.set_current_trace(self.around[depth]):
                 return dataclasses.replace(self, around=self.around[:depth]).apply(eqn, *args)
