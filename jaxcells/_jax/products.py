@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from jaxcells._jax.jaxprs import equations, is_jaxpr, opened
+from jaxcells._jax.kernel import can_mark
 from jaxcells._jax.loops import hoisted
 from jaxcells._jax.small import in_one_kernel, jaxpr_in_kernel
 from jaxcells._jax.values import PyTree
@@ -84,7 +85,9 @@ def _narrow_product(primitive: Any, params: dict[str, Any], dtype: Any) -> Calla
 
     @jax.custom_jvp
     def product(left: Array, right: Array) -> Array:
-        return apply((left, right), dtype, jnp.float32)
+        result = apply((left, right), dtype, jnp.float32)
+        # jaxlib 0.12.1 would fuse a vector's product with the sum after it, and fail to compile it.
+        return result if can_mark() else jax.lax.optimization_barrier(result)
 
     def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
         pairs = (tangents[0], primals[1]), (primals[0], tangents[1])
