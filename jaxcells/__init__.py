@@ -49,15 +49,15 @@ from jaxcells.layers.rollout import rollout
 from jaxcells.linalg.jacobian import jacobian
 from jaxcells.linalg.kron import kron_matvec
 from jaxcells.ode.adjoint import InterpolatingAdjoint
-from jaxcells.ode.events import Event, Jumps
-from jaxcells.ode.extended import ExtendedSolution
+from jaxcells.ode.events.declared import Event, Jumps
 from jaxcells.ode.methods.rodas4 import Rodas4
 from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.methods.rosenbrock23 import Rosenbrock23
 from jaxcells.ode.methods.tsit5 import Tsit5
 from jaxcells.ode.path import Path
+from jaxcells.ode.solution import Solution
 from jaxcells.ode.solve import solve
-from jaxcells.ode.status import Solution, SolveError, Status
+from jaxcells.ode.status import SolveError, Status
 from jaxcells.ode.steady import steady_state
 
 __version__ = "0.2.0"
@@ -79,7 +79,6 @@ __all__ = [
     "Dense",
     "Dropout",
     "Event",
-    "ExtendedSolution",
     "Field",
     "GRUCell",
     "GRUDCell",

@@ -13,6 +13,9 @@ import sys
 import types
 from typing import cast
 
+import jax
+import jax.numpy as jnp
+
 import jaxcells
 from jaxcells.analysis.fixed_points import FixedPoints
 from jaxcells.cells.activations import WithActivations
@@ -27,10 +30,10 @@ from jaxcells.continuous.cde import CDEState
 from jaxcells.continuous.field import FieldFunction
 from jaxcells.core import pickling, static
 from jaxcells.core.inputs import SizeDict
+from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
-from jaxcells.ode.events import EventRecord
-from jaxcells.ode.extended import DenseOutput
-from jaxcells.ode.status import Stats
+from jaxcells.ode.events.declared import Event, EventRecord, Jumps
+from jaxcells.ode.solution import DenseOutput, Solution, Stats
 from jaxcells.ode.steady import SteadyState
 
 # What pickles hold besides the exported classes.
@@ -40,10 +43,30 @@ _UNEXPORTED: tuple[type, ...] = (
     *(SizeDict, pickling._Named, static._FrozenDict, static._FrozenSparse),
 )
 
+
+class _TupleSolution:
+    """Up to 0.2.0, a solve without events or dense output gave a tuple that had no end."""
+
+    def __new__(cls, ts: jax.Array, ys: PyTree, status: jax.Array, stats: Stats) -> Solution:  # type: ignore[misc]
+        def last(saves: jax.Array) -> jax.Array:
+            return jnp.take(saves, -1, jnp.ndim(status))
+
+        t_end = jnp.where(status == 0, last(ts), jnp.nan)
+        return Solution(ts, ys, status, stats, (), t_end, jax.tree.map(last, ys))
+
+
 # A line for each class that is moved, renamed or merged: "jaxcells.old.module.OldName": NewClass.
 # Pickle calls its `__new__`, and then sets what was stored. If that no longer fits, give a stand-in
 # whose `__new__` returns the new object.
-MOVED: dict[str, type] = {}
+MOVED: dict[str, type] = {
+    "jaxcells.ode.events.Event": Event,
+    "jaxcells.ode.events.EventRecord": EventRecord,
+    "jaxcells.ode.events.Jumps": Jumps,
+    "jaxcells.ode.extended.DenseOutput": DenseOutput,
+    "jaxcells.ode.extended.ExtendedSolution": Solution,
+    "jaxcells.ode.status.Solution": _TupleSolution,
+    "jaxcells.ode.status.Stats": Stats,
+}
 
 _CLASSES: dict[str, type] = {}
 

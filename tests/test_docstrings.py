@@ -24,7 +24,7 @@ PEERS = {
 # `testing` comes last, since `check_solve` clears the compilations that the examples share.
 MODULES = ["jaxcells", *PEERS, "jaxcells.testing"]
 # `solve` makes these, so their examples need not name them.
-RESULTS = {"Solution", "ExtendedSolution"}
+RESULTS = {"Solution"}
 
 
 def exported(module):

@@ -1,7 +1,6 @@
 """What the layers that call the solver share."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -20,29 +19,23 @@ from jaxcells.core.placement import widened
 from jaxcells.core.stateful import prepared_dtype
 from jaxcells.core.static import frozen_tree, thawed_tree
 from jaxcells.core.types import DType, Params, PyTree, State
-from jaxcells.ode.options import check_options
-from jaxcells.ode.solve import solve
+from jaxcells.ode.options import Options as SolveOptions
+from jaxcells.ode.solve import DEFAULTS, solve
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 
-_DEFAULTS = {
-    name: parameter.default
-    for name, parameter in inspect.signature(solve).parameters.items()
-    if parameter.kind is parameter.KEYWORD_ONLY and name not in ("events", "max_events", "dense")
-}
 _ARRAYS = ("atol", "stops", "mass_matrix", "jac_sparsity")
 
 
 def frozen_options(owner: object, options: dict[str, Any]) -> Options:
     """Check the keywords meant for `solve`, and make them hashable."""
-    if unknown := options.keys() - _DEFAULTS.keys():
+    if unknown := options.keys() - DEFAULTS.keys():
         raise TypeError(
-            f"{name_of(owner)}: got {sorted(unknown)}; expected some of {list(_DEFAULTS)}."
+            f"{name_of(owner)}: got {sorted(unknown)}; expected some of {list(DEFAULTS)}."
         )
     if is_traced(options):
         raise TypeError(f"{name_of(owner)}: expected concrete options, got a tracer.")
-    given = _DEFAULTS | options
-    check_options(**{name: given[name] for name in inspect.signature(check_options).parameters})
+    SolveOptions(**DEFAULTS | options)
     return tuple((name, frozen_tree(value)) for name, value in sorted(options.items()))
 
 

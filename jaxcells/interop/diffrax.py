@@ -14,10 +14,10 @@ from jaxcells.core.extras import require
 from jaxcells.core.placement import common_dtype, real_dtype, varying_axes, widened
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
+from jaxcells.ode import dense
 from jaxcells.ode.equation import Equation
 from jaxcells.ode.methods.base import Step
 from jaxcells.ode.methods.rosenbrock import Rosenbrock
-from jaxcells.ode.stepping import dense
 from jaxcells.ode.tracing import StructuredFunction, trace_equation
 
 if TYPE_CHECKING:
@@ -183,7 +183,9 @@ def _step(
     # Rounding must not carry a stage past the end, where the field may jump.
     system = equation.bind(constants).within(jnp.minimum(start, end), jnp.maximum(start, end))
     with jax.default_matmul_precision("highest"):
-        return method.step(system, start, end - start, y, None)._replace(solve=None)
+        return method.step(system, start, end - start, y, None, None)._replace(
+            solve=None, evaluations=jnp.zeros_like(end)
+        )
 
 
 _take = jax.custom_jvp(_step, nondiff_argnums=(0, 1))

@@ -17,7 +17,8 @@ from jaxcells._jax.updates import SELECTIONS
 from jaxcells.linalg.jacobian import has_reverse_mode, matrix_of
 from jaxcells.linalg.sparse.pattern import Pattern
 from jaxcells.linalg.structured import ExplicitJacobian
-from jaxcells.ode.stepping.shift import ONSET, ONSET_IF_DRIVEN
+from jaxcells.ode.control.shift import ONSET, ONSET_IF_DRIVEN
+from jaxcells.ode.problem import Problem
 from jaxcells.ode.system import System, and_dfdt
 
 
@@ -108,7 +109,7 @@ class Equation:
 
     @property
     def may_shift(self) -> bool:
-        """Whether steps may follow a fast transition; see `stepping.shift`.
+        """Whether steps may follow a fast transition; see `control.shift`.
 
         That would spoil higher derivatives if f jumps at a time, and change a surrogate gradient
         that stands for a jump. And steps cannot move if f has no derivative in time.
@@ -139,6 +140,13 @@ class Equation:
         """
         own = self.jacobian and self.moving & set(self.jacobian.uses) - set(self.rhs.uses)
         return dataclasses.replace(self, jacobian=None if own else self.jacobian, forward_mode=True)
+
+
+def system_from(equation: Equation, problem: Problem, elapsed: Array) -> System:
+    """The system from `elapsed` to the next stop."""
+    system = equation.bind(problem.constants)._replace(mass=problem.mass)
+    window = problem.window(elapsed)
+    return system if window is None else system.within(*window)
 
 
 def _system(rhs: Callable[..., Array], tame: Any, given: Any, sparsity: Pattern | None) -> System:

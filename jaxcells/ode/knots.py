@@ -15,8 +15,8 @@ from jaxcells._jax.program import Program
 from jaxcells._jax.values import concrete_or_none, is_traced
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import DType
+from jaxcells.ode.control.shift import tangent_of
 from jaxcells.ode.path import check_resolved
-from jaxcells.ode.stepping.shift import tangent_of
 
 
 def with_knots(stops: Any, rhs: Program, constants: Sequence[Any], dtype: DType) -> tuple[Any, int]:

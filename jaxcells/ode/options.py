@@ -1,13 +1,16 @@
 """Checking the arguments of `solve`."""
 
+import dataclasses
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxcells._jax.values import concrete_or_none, is_inexact
 from jaxcells.core.checks import check_callable, check_count, check_flag, check_shape
@@ -17,48 +20,64 @@ from jaxcells.linalg.ravel import Layout
 from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.methods.base import Method
 
+_EXCLUSIVE = (
+    ("jac", "jac_sparsity"),
+    ("dt0", "fixed_steps"),
+    ("adjoint", "fixed_steps"),
+    ("adjoint", "mass_matrix"),
+)
 
-def check_options(
-    method: Any,
-    dt0: Any,
-    fixed_steps: Any,
-    max_steps: Any,
-    mass_matrix: Any,
-    jac: Any,
-    jac_sparsity: Any,
-    adjoint: Any,
-    throw: Any,
-) -> None:
-    """Check the options that do not depend on the state, and how they combine."""
-    if not isinstance(method, Method):
-        raise TypeError(f"solve: expected a method such as Rodas5P(), with (), got {method!r}.")
-    check_count("solve", max_steps=max_steps)
-    check_flag("solve", throw=throw)
-    if fixed_steps is not None:
-        check_count("solve", fixed_steps=fixed_steps)
-    if jac is not None:
-        check_callable("solve", jac=jac)
-    if isinstance(jac_sparsity, str) and jac_sparsity != "auto":
-        raise ValueError(f"solve: expected jac_sparsity a matrix or 'auto', got {jac_sparsity!r}.")
-    if dt0 is not None:
-        check_shape("solve", "dt0", dt0, ())
-        if (size := concrete_or_none(dt0)) is not None and not (np.isfinite(size) and size != 0):
-            raise ValueError(f"solve: expected dt0 to be finite and not 0, got {dt0}.")
-    if adjoint is not None and not isinstance(adjoint, InterpolatingAdjoint):
-        raise TypeError(f"solve: expected adjoint None or InterpolatingAdjoint(), got {adjoint!r}.")
-    if mass_matrix is not None and not method.implicit:
-        raise ValueError(
-            f"solve: {method!r} is explicit and cannot take a mass_matrix. "
-            "Use Rosenbrock23(), Rodas4() or Rodas5P()."
-        )
-    for names, pair in {
-        "jac and jac_sparsity": (jac, jac_sparsity),
-        "dt0 and fixed_steps": (dt0, fixed_steps),
-        "adjoint and fixed_steps": (adjoint, fixed_steps),
-        "adjoint and mass_matrix": (adjoint, mass_matrix),
-    }.items():
-        if all(option is not None for option in pair):
-            raise ValueError(f"solve: got both {names}; expected at most one of them.")
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Options:
+    """The options of `solve` that layers and `steady_state` take too, checked as far as they can
+    be without the state.
+    """
+
+    method: Method
+    rtol: ArrayLike
+    atol: PyTree
+    dt0: ArrayLike | None
+    fixed_steps: int | None
+    max_steps: int
+    stops: PyTree
+    mass_matrix: PyTree
+    jac: Callable[..., Array] | None
+    jac_sparsity: PyTree
+    adjoint: InterpolatingAdjoint | None
+    throw: bool
+
+    def __post_init__(self) -> None:
+        method, adjoint, pattern = self.method, self.adjoint, self.jac_sparsity
+        if not isinstance(method, Method):
+            raise TypeError(f"solve: expected a method such as Rodas5P(), with (), got {method!r}.")
+        check_count("solve", max_steps=self.max_steps)
+        check_flag("solve", throw=self.throw)
+        if self.fixed_steps is not None:
+            check_count("solve", fixed_steps=self.fixed_steps)
+        if self.jac is not None:
+            check_callable("solve", jac=self.jac)
+        if isinstance(pattern, str) and pattern != "auto":
+            raise ValueError(f"solve: expected jac_sparsity a matrix or 'auto', got {pattern!r}.")
+        if self.dt0 is not None:
+            check_shape("solve", "dt0", self.dt0, ())
+            size = concrete_or_none(self.dt0)
+            if size is not None and not (np.isfinite(size) and size != 0):
+                raise ValueError(f"solve: expected dt0 to be finite and not 0, got {size}.")
+        if adjoint is not None and not isinstance(adjoint, InterpolatingAdjoint):
+            raise TypeError(
+                f"solve: expected adjoint None or InterpolatingAdjoint(), got {adjoint!r}."
+            )
+        if self.mass_matrix is not None and not method.implicit:
+            raise ValueError(
+                f"solve: {method!r} is explicit and cannot take a mass_matrix. "
+                "Use Rosenbrock23(), Rodas4() or Rodas5P()."
+            )
+        for pair in _EXCLUSIVE:
+            if all(getattr(self, name) is not None for name in pair):
+                raise ValueError(
+                    f"solve: got both {' and '.join(pair)}; expected at most one of them."
+                )
 
 
 def check_function(f: Any) -> None:
@@ -87,7 +106,7 @@ def check_signature(owner: str, name: str, function: Any, *more: str) -> None:
 
 
 def check_extensions(events: Any, max_events: Any, dense: Any, adjoint: Any) -> None:
-    """Check the options that make the solution an `ExtendedSolution`."""
+    """Check the options that `solve` alone takes."""
     check_count("solve", max_events=max_events)
     check_flag("solve", dense=dense)
     if adjoint is not None and (events is not None or dense):
@@ -133,7 +152,7 @@ def check_tolerances(rtol: Any, atol: PyTree, dtype: DType, adaptive: bool) -> N
             f"solve: rtol={float(asked):g} is beyond {jnp.dtype(dtype)}, so "
             f"{smallest_rtol(dtype):.2g} is used. The tightest tolerances need x64 "
             "(jax.config.update('jax_enable_x64', True)) and a float64 y0.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -1,6 +1,6 @@
 """The arrays of a problem.
 
-Steppers count the time *elapsed* since `ts[0]`. It always grows, whichever way `ts` runs, and it
+The driver counts the time *elapsed* since `ts[0]`. It always grows, whichever way `ts` runs, and it
 resolves a fast start even where `ts[0]` is large.
 """
 
@@ -44,19 +44,29 @@ class Problem(NamedTuple):
     atol: Array
     dt0: Array | None
     jumps: Schedule | None = None
-    breakpoints: Any = None  # the elapsed times that steps land on; see `Stepper.prepare`
+    breakpoints: Any = None  # the elapsed times that steps land on; see `Driver.prepare`
 
     def time(self, elapsed: Array) -> Array:
         """The user's time."""
         return self.origin + self.direction * elapsed
 
-    def tolerance(self, magnitude: Array) -> Array:
-        """The error that each entry of a state of this magnitude may have."""
-        return self.atol + self.rtol * magnitude
+    def tolerance(self, y: Array) -> Array:
+        """The error that each entry of such a state may have."""
+        return self.atol + self.rtol * jnp.abs(y)
 
     def error_size(self, error: Array, magnitude: Array) -> Array:
         """The root mean square of an error, in units of the tolerance."""
         return jnp.sqrt(jnp.mean(jnp.square(error / self.tolerance(magnitude))))
+
+    def interval_ends(self) -> tuple[Array, Array]:
+        """The saves, stops and jumps in order, within the span; and the place of each save."""
+        span, given = self.saves[-1], (each.elapsed for each in (self.stops, self.jumps) if each)
+        inner = [jnp.where(t > 0, jnp.where(t < span, t, span), 0) for t in given]
+        if not inner:
+            return self.saves, jnp.arange(len(self.saves))
+        ends = jnp.concatenate([self.saves, *inner])
+        order = jnp.argsort(jax.lax.stop_gradient(ends))
+        return ends[order], jnp.argsort(order)[: len(self.saves)]
 
     def starts_piece(self, elapsed: Array) -> Array:
         """Whether this is the start or a stop, where a smooth piece of f begins."""
@@ -81,3 +91,14 @@ class Problem(NamedTuple):
 
         behind, ahead = edge(passed - 1, -1), edge(passed, 1)
         return jnp.minimum(behind, ahead), jnp.maximum(behind, ahead)
+
+
+def smallest_size(elapsed: Array) -> Array:
+    """Below this, a step no longer moves the time."""
+    finfo = jnp.finfo(elapsed.dtype)
+    return jnp.maximum(2 * finfo.eps * elapsed, finfo.tiny / finfo.eps)
+
+
+def resolved_size(elapsed: Array) -> Array:
+    """Below this, only the solution's own error may shorten a step."""
+    return 64 * smallest_size(elapsed)

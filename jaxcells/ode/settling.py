@@ -22,13 +22,14 @@ from jaxcells._jax.arguments import replaced
 from jaxcells._jax.values import is_inexact
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import DType, PyTree
+from jaxcells.ode import algebraic
 from jaxcells.ode.equation import Equation
-from jaxcells.ode.mass import Mass
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.options import smallest_rtol
+from jaxcells.ode.problem import Problem
+from jaxcells.ode.solution import Solution
 from jaxcells.ode.solve import solve
-from jaxcells.ode.status import Solution, Status
-from jaxcells.ode.stepping import algebraic
+from jaxcells.ode.status import Status
 from jaxcells.ode.system import StageSolver, System
 
 _RUNNING = -1
@@ -55,24 +56,14 @@ class Plan(NamedTuple):
         return min(float(jnp.finfo(self.dtype).max) ** 0.5, 1e40)
 
 
-class Flow(NamedTuple):
-    """The arrays of the problem, with the state as a real vector."""
+def _is_quiet(flow: Problem, y: Array, motion: Array) -> Array:
+    """Whether the motion is within the tolerance, or too small for any `rtol` to resolve."""
+    unresolved = smallest_rtol(y.dtype) / _FINE * jnp.abs(y)
+    return motion < flow.tolerance(y) + 100 * flow.atol + unresolved
 
-    y0: Array
-    constants: tuple[Array, ...]
-    mass: Mass | None
-    stops: Array
-    rtol: Array
-    atol: Array
-    dt0: Array | None
 
-    def tolerance(self, y: Array) -> Array:
-        return self.atol + self.rtol * jnp.abs(y)
-
-    def is_quiet(self, y: Array, motion: Array) -> Array:
-        """Whether the motion is within the tolerance, or too small for any `rtol` to resolve."""
-        unresolved = smallest_rtol(y.dtype) / _FINE * jnp.abs(y)
-        return motion < self.tolerance(y) + 100 * self.atol + unresolved
+def _stops(flow: Problem) -> Array:
+    return flow.stops.times if flow.stops else flow.y0[:0]
 
 
 class Progress(NamedTuple):
@@ -113,7 +104,7 @@ def _report(found: _Search) -> Progress:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def settle(plan: Plan, flow: Flow) -> tuple[Array, Array, Progress]:
+def settle(plan: Plan, flow: Problem) -> tuple[Array, Array, Progress]:
     """The state that the flow settles in, the status, and how far the search got."""
     found = _search(plan, flow)
     return found.y, found.status, _report(found)
@@ -134,13 +125,13 @@ def _settle_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[PyTree, PyTree
         return jax.jvp(again, ({i: leaves[i] for i in perturbed},), (perturbed,))
 
 
-def _system(plan: Plan, flow: Flow) -> System:
+def _system(plan: Plan, flow: Problem) -> System:
     equation = dataclasses.replace(plan.equation, forward_mode=True)
     return equation.bind(flow.constants)._replace(mass=flow.mass)
 
 
 def _solve_from(
-    plan: Plan, flow: Flow, anchor: Array, y: Array, ts: Array, **given: Any
+    plan: Plan, flow: Problem, anchor: Array, y: Array, ts: Array, **given: Any
 ) -> Solution:
     """The solve from `y`, in the variable y − `anchor`."""
     equation = plan.equation
@@ -164,22 +155,22 @@ def _solve_from(
     )
 
 
-def _search(plan: Plan, flow: Flow) -> _Search:
+def _search(plan: Plan, flow: Problem) -> _Search:
     """Follow the flow until it settles or fails."""
     system, zero, zeros = _system(plan, flow), jnp.zeros_like(flow.rtol), jnp.zeros_like(flow.y0)
     first = _first_span(system, flow) if flow.dt0 is None else flow.dt0
-    last_stop = jnp.where(jnp.isfinite(flow.stops), flow.stops, 0).max(initial=0)
+    last_stop = jnp.where(jnp.isfinite(_stops(flow)), _stops(flow), 0).max(initial=0)
 
     def advance(last: _Search) -> _Search:
         running = last.status == _RUNNING  # Other members of a batch take empty spans.
         span = jnp.maximum(last.t, first)
-        quiet = flow.is_quiet(last.y, last.motion) & ((last.peak > 0) | (last.y != 0))
+        quiet = _is_quiet(flow, last.y, last.motion) & ((last.peak > 0) | (last.y != 0))
         anchor = jnp.where(quiet, last.y, 0)
         ts = jnp.stack([last.t, last.t + jnp.where(running, span, 0)])
         # One step over very many periods removes an oscillation, and its error estimate with it.
         # But short steps stay short where the estimate is all rounding.
         dt0 = span / jnp.maximum(last.steps / 16, 4)
-        given = {"dt0": dt0, "stops": flow.stops, "max_steps": plan.max_steps}
+        given = {"dt0": dt0, "stops": _stops(flow), "max_steps": plan.max_steps}
         given |= _tolerances(flow, last, quiet)
         solution = _solve_from(plan, flow, anchor, last.y, ts, **given)
         t, y = ts[1], _consistent(system, flow, ts[1], anchor + solution.ys[-1])
@@ -202,7 +193,7 @@ def _search(plan: Plan, flow: Flow) -> _Search:
         drifts = lost.any() | (t >= plan.last_time)
         status = jnp.where(ahead.moves, _RUNNING, Status.SUCCESS.value)
         status = jnp.where(drifts, Status.MAX_STEPS.value, status).astype(jnp.int32)
-        woke = jnp.where((quiet & ~flow.is_quiet(y, motion)).any(), t, last.woke)
+        woke = jnp.where((quiet & ~_is_quiet(flow, y, motion)).any(), t, last.woke)
         y = jnp.where(ahead.moves, y, y + step)
         steps = solution.stats.accepted.astype(plan.dtype)
         fine = _share(steps) * jnp.maximum(jnp.abs(step), motion / 100)
@@ -228,7 +219,7 @@ def _share(steps: Array) -> Array:
     return _FINE / jnp.maximum(1, 4 * _FINE * steps)
 
 
-def _tolerances(flow: Flow, last: _Search, quiet: Array) -> dict[str, Array]:
+def _tolerances(flow: Problem, last: _Search, quiet: Array) -> dict[str, Array]:
     """`rtol` and `atol` for the next span: the user's, or less if those would damp the motion."""
     share = _share(last.steps)
     allowed = jnp.where(last.motion > 0, share * last.motion, jnp.inf)
@@ -240,7 +231,7 @@ def _tolerances(flow: Flow, last: _Search, quiet: Array) -> dict[str, Array]:
     }
 
 
-def _after_failure(flow: Flow, last: _Search, status: Array) -> _Search:
+def _after_failure(flow: Problem, last: _Search, status: Array) -> _Search:
     """The search after a span that failed. If our tolerances may be why, it has one more try."""
     # No step meets a fine tolerance where f jumps, so the user's is tried.
     jumps = (status == Status.STEP_TOO_SMALL.value) & jnp.isfinite(last.motion).any()
@@ -255,14 +246,14 @@ def _after_failure(flow: Flow, last: _Search, status: Array) -> _Search:
     )
 
 
-def _first_span(system: System, flow: Flow) -> Array:
+def _first_span(system: System, flow: Problem) -> Array:
     """About the fastest time scale at the start, and no round number that might be a stop."""
     scale = flow.tolerance(flow.y0)
     rates = jnp.abs(_effects(system, jnp.zeros_like(flow.rtol), flow.y0, scale)).max() / scale.max()
     return 0.3719 / jnp.where(jnp.isfinite(rates), jnp.maximum(rates, 1), 1)
 
 
-def _consistent(system: System, flow: Flow, t: Array, y: Array) -> Array:
+def _consistent(system: System, flow: Problem, t: Array, y: Array) -> Array:
     """`y` on a DAE's constraints, to rounding. If far off, it is left for `solve` to refuse."""
     if system.mass is None:
         return y
@@ -293,14 +284,14 @@ def _rounding(solver: StageSolver, effects: Array) -> Array:
     return jnp.abs(jax.vmap(solver)(errors, jnp.zeros_like(errors))).max(0)
 
 
-def _resolution(flow: Flow, y: Array, peak: Array) -> Array:
+def _resolution(flow: Problem, y: Array, peak: Array) -> Array:
     """The rounding of the entries themselves. One that was large may be a small difference now."""
     unit = 16 * jnp.finfo(y.dtype).eps
     return unit * jnp.abs(y) + jnp.minimum(unit * peak, flow.tolerance(y))
 
 
 def _euler_step(
-    system: System, flow: Flow, t: Array, y: Array, size: Array, peak: Array
+    system: System, flow: Problem, t: Array, y: Array, size: Array, peak: Array
 ) -> tuple[Array, Array]:
     """A linearly implicit Euler step, and how much of it may be rounding."""
     solver = system.solver(t, y, size)
@@ -312,7 +303,7 @@ def _euler_step(
     return step, noise + _resolution(flow, y, peak)
 
 
-def _balanced(plan: Plan, system: System, flow: Flow, y: Array) -> Array:
+def _balanced(plan: Plan, system: System, flow: Problem, y: Array) -> Array:
     """Whether, in the end, each entry of f is no more than a change within tolerance could undo."""
     t, tolerance = jnp.full_like(flow.rtol, plan.last_time), flow.tolerance(y)
     undone = 4 * jnp.abs(_effects(system, t, y, tolerance)).max(0) + tolerance / t
@@ -322,7 +313,7 @@ def _balanced(plan: Plan, system: System, flow: Flow, y: Array) -> Array:
 def _look_ahead(
     plan: Plan,
     system: System,
-    flow: Flow,
+    flow: Problem,
     t: Array,
     y: Array,
     span: Array,
@@ -359,7 +350,7 @@ def _look_ahead(
     )
 
 
-def _solve_again(plan: Plan, flow: Flow, found: _Search) -> tuple[Array, Array]:
+def _solve_again(plan: Plan, flow: Problem, found: _Search) -> tuple[Array, Array]:
     """The state that was found, with the derivatives of one solve from `y0`; and the status."""
     settled = found.status == Status.SUCCESS.value
     end = jnp.where(settled, found.t + 12 * found.ahead.slowest, 0)
@@ -372,7 +363,7 @@ def _solve_again(plan: Plan, flow: Flow, found: _Search) -> tuple[Array, Array]:
         jnp.stack([0 * end, end]),
         rtol=flow.rtol,
         atol=flow.atol,
-        stops=jnp.concatenate([flow.stops, guides]),
+        stops=jnp.concatenate([_stops(flow), guides]),
         max_steps=4 * plan.max_steps + _GUIDES,
         dt0=flow.dt0,
     )

@@ -1,6 +1,8 @@
 """`solve`."""
 
+import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,29 +13,27 @@ from jax import Array
 
 from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.values import concrete_or_none
-from jaxcells.core.placement import common_dtype, real_dtype, vary, varying_axes, widened
-from jaxcells.core.types import DType, PyTree
-from jaxcells.linalg.ravel import Layout
+from jaxcells.core.types import PyTree
 from jaxcells.ode import options
 from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.autodiff.adjoint import with_adjoint
 from jaxcells.ode.autodiff.integrate import integrate
-from jaxcells.ode.events import Event, Jumps, as_events
-from jaxcells.ode.extended import in_two_terms
+from jaxcells.ode.control.adaptive import Adaptive
+from jaxcells.ode.control.fixed import Fixed
+from jaxcells.ode.driver import Driver
+from jaxcells.ode.equation import Equation
+from jaxcells.ode.events.declared import Event, Jumps, as_events
+from jaxcells.ode.events.watching import Events
 from jaxcells.ode.knots import with_knots
-from jaxcells.ode.mass import Mass
-from jaxcells.ode.matrices import checked_mass, checked_sparsity
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.methods.rodas5p import Rodas5P
-from jaxcells.ode.problem import Problem
-from jaxcells.ode.results import extended_solution, plain_solution
-from jaxcells.ode.status import Reason, Report, failure
-from jaxcells.ode.stepping.adaptive import Adaptive
-from jaxcells.ode.stepping.fixed import Fixed
-from jaxcells.ode.stepping.hybrid import Hybrid
-from jaxcells.ode.stepping.stepper import Stepper
-from jaxcells.ode.times import Times, elapsed_times, may_be_coarse, too_coarse, with_equal_steps
-from jaxcells.ode.tracing import trace_equation, with_sparsity
+from jaxcells.ode.options import Options
+from jaxcells.ode.results import solution_of
+from jaxcells.ode.saving import Landings, Saver, Segments
+from jaxcells.ode.setup import Inputs, set_up, working_dtype
+from jaxcells.ode.solution import Solution, in_two_terms
+from jaxcells.ode.status import Cause, Reason, SolveError, explanation
+from jaxcells.ode.times import Times, elapsed_times, may_be_coarse, too_coarse
 
 
 def solve(
@@ -57,7 +57,7 @@ def solve(
     events: Event | Jumps | Sequence[Event | Jumps] | None = None,
     max_events: int = 64,
     dense: bool = False,
-) -> Any:
+) -> Solution:
     """Solve M dy/dt = f(t, y, args) from y(ts[0]) = y0.
 
     `jvp`, `grad`, `hessian` and the rest all work, with respect to `y0`, `ts`, `args` and whatever
@@ -92,9 +92,8 @@ def solve(
         dense: Whether to keep every step, for `sol.evaluate(t)`.
 
     Returns:
-        A `Solution`, or with `events` or `dense` an `ExtendedSolution`. Both have `ts`, `ys`, `ok`,
-        `status` and `stats`. Outputs that were not reached are NaN, and all derivatives of a failed
-        solve are zero, so under `jit` or `vmap` check `ok`.
+        A `Solution`. Outputs that were not reached are NaN, and all derivatives of a failed solve
+        are zero, so under `jit` or `vmap` check `ok`.
 
     Raises:
         SolveError: If the solve fails, `throw` is true and the status is concrete.
@@ -107,113 +106,87 @@ def solve(
         >>> print(jax.jacfwd(lambda k: jc.solve(decay, 1.0, [0, 1, 2], k).ys[1:])(1.0))
         [-0.368 -0.271]
     """
-    options.check_function(f)
-    options.check_options(
-        method, dt0, fixed_steps, max_steps, mass_matrix, jac, jac_sparsity, adjoint, throw
-    )
-    y0, ts = options.as_state(y0), options.as_times("ts", ts)
-    layout, dtype = Layout.of(y0), widened(real_dtype(common_dtype(y0)))
-    options.check_tolerances(rtol, atol, dtype, adaptive=fixed_steps is None)
+    named = locals()
+    given = Options(**{name: named[name] for name in DEFAULTS})
     options.check_extensions(events, max_events, dense, adjoint)
-    extended, events = dense or events is not None, as_events(events)
+    y0, ts, events = options.as_state(y0), options.as_times("ts", ts), as_events(events)
     jumps = {k: event.times for k, event in enumerate(events) if isinstance(event, Jumps)}
-    stops = None if stops is None else options.as_times("stops", stops)
+    stops, dtype = None if stops is None else options.as_times("stops", stops), working_dtype(y0)
     times = elapsed_times(ts, stops, dtype, jumps)
     if throw and concrete_or_none(times.good_times) == np.False_:
-        report = Report(*jnp.array([Reason.BAD_TIMES.value, 0, 0, 0, 0, 0]))
-        raise failure(report, concrete_or_none(times.origin), method, dtype)
-    sparsity = checked_sparsity("solve", jac_sparsity, layout.size, dtype, method.implicit)
-    mass = checked_mass(mass_matrix, layout, sparsity)
-
-    arrays = y0, times, mass, rtol, atol, dt0
-    with jax.default_matmul_precision("highest"):
-        equation, constants = trace_equation(
-            f, jac, args, layout, dtype, varying_axes(arrays), method.implicit, events
+        cause = Cause(*np.array([Reason.BAD_TIMES, 0, 0]))
+        raise SolveError(
+            explanation(cause, jax.tree.map(concrete_or_none, times.origin), *np.zeros(2))
         )
-        if method.implicit:
-            equation = with_sparsity(equation, constants, sparsity, layout.size, dtype)
-        stops, knots = with_knots(stops, equation.rhs, constants, dtype)
+
+    with jax.default_matmul_precision("highest"):
+        equation, inputs = set_up(
+            "solve", f, y0, args, given, times, events, needs_jacobian=method.implicit
+        )
+        stops, knots = with_knots(stops, equation.rhs, inputs.constants, dtype)
         if knots:
-            times, max_steps = elapsed_times(ts, stops, dtype, jumps), max_steps + knots
-            arrays = y0, times, *arrays[2:]
-        stepper: Stepper = Adaptive(equation, method, max_steps)
-        if extended:
-            # Only the steps that the error asks for count against max_steps.
-            landings = sum(map(len, jumps.values()))
-            if fixed_steps is not None:
-                landings += fixed_steps * (
-                    landings + len(ts) + (0 if stops is None else len(stops))
-                )
-            stepper = Hybrid(equation, method, max_steps + landings, dense, max_events, fixed_steps)
-        elif fixed_steps is not None:
-            stepper = Fixed(equation, method, fixed_steps)
+            times = elapsed_times(ts, stops, dtype, jumps)
+        # Only the steps that the error asks for count against max_steps.
+        steps = max_steps + knots + sum(map(len, jumps.values()))
+        driver = _driver(equation, given, steps, len(ts), max_events, dense)
         checks_time = "t" in equation.rhs.traits.result and may_be_coarse(times)
-        plan = _Plan(stepper, adjoint, dtype, checks_time)
         rest = in_two_terms(ts[0], dtype)[1] if isinstance(ts, np.ndarray) else np.zeros((), dtype)
         with jax.disable_jit(False):  # f has been traced, and the solver's own NaNs are no errors.
-            solution, report, t = _solve(
-                plan, jnp.asarray(ts, dtype), rest if dense else None, constants, *arrays
+            static = _Static(driver, adjoint, checks_time)
+            solution = _solve(
+                static, jnp.asarray(ts, dtype), rest if dense else None, inputs, times
             )
 
-    if throw and concrete_or_none(report.reason) not in (None, Reason.DONE, Reason.EVENT):
-        raise failure(jax.tree.map(concrete_or_none, report), concrete_or_none(t), method, dtype)
+    if throw and concrete_or_none(solution.status) not in (None, Reason.DONE, Reason.EVENT):
+        raise SolveError(solution.explain())
     return solution
 
 
-class _Plan(NamedTuple):
+DEFAULTS = {
+    field.name: inspect.signature(solve).parameters[field.name].default
+    for field in dataclasses.fields(Options)
+}
+
+
+def _driver(
+    equation: Equation, given: Options, max_steps: int, saves: int, max_events: int, dense: bool
+) -> Driver:
+    method, fixed = given.method, given.fixed_steps
+    events = Events(equation.effects, max_events) if equation.effects else None
+    if events or dense:
+        saver: Saver = Segments(method.dense_rows, every_step=dense, from_start=True)
+    elif fixed:
+        saver, max_steps = Landings(fixed), 0
+    else:
+        saver = Segments(method.dense_rows) if saves > 2 else Saver()
+    control = Fixed(max_steps, fixed) if fixed else Adaptive(max_steps)
+    return Driver(equation, method, control, saver, events)
+
+
+class _Static(NamedTuple):
     """All that a compiled solve depends on, other than arrays."""
 
-    stepper: Stepper
+    driver: Driver
     adjoint: InterpolatingAdjoint | None
-    dtype: DType
     checks_time: bool  # whether t may be too coarse for f
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _solve(plan: _Plan, *arrays: PyTree) -> tuple[Any, Report, Array]:
-    return with_auto_axes(functools.partial(_solution, plan), *arrays)
+def _solve(static: _Static, *arrays: PyTree) -> Solution:
+    return with_auto_axes(functools.partial(_solution, static), *arrays)
 
 
-def _solution(
-    plan: _Plan,
-    ts: Array,
-    rest_of_origin: Array | None,
-    constants: tuple[Array, ...],
-    y0: PyTree,
-    times: Times,
-    mass: Array | Mass | None,
-    rtol: Array,
-    atol: PyTree,
-    dt0: Array | None,
-) -> tuple[Any, Report, Array]:
-    layout, (stepper, adjoint, dtype, _) = Layout.of(y0), plan
-    rtol, atol, dt0 = jax.lax.stop_gradient((rtol, atol, dt0))
-    problem = Problem(
-        y0=layout.ravel(y0, dtype),
-        constants=(),
-        mass=None if mass is None else Mass.of(mass, dtype, stepper.equation.sparsity),
-        rtol=jnp.maximum(jnp.asarray(rtol, dtype), options.smallest_rtol(dtype)),
-        atol=options.atol_vector(atol, layout, dtype),
-        dt0=None if dt0 is None else jnp.asarray(dt0, dtype),
-        **times._asdict(),
-    )
-    problem = vary(problem, varying_axes((problem, constants)))._replace(constants=constants)
-    if plan.checks_time:
+def _solution(static: _Static, ts: Array, rest: Array, inputs: Inputs, times: Times) -> Solution:
+    driver, adjoint, checks_time = static
+    problem = inputs.problem(driver.equation, times)
+    if checks_time:
         frozen = jax.lax.stop_gradient(problem)
-        coarse = too_coarse(frozen, stepper.equation.bind(frozen.constants).rhs)
+        coarse = too_coarse(frozen, driver.equation.bind(frozen.constants).rhs)
         problem = problem._replace(good_times=problem.good_times & ~coarse)
-    if isinstance(stepper, Hybrid):
+    if isinstance(driver.saver, Segments) and driver.saver.from_start:
         problem = problem._replace(saves=jnp.pad(problem.saves, (1, 0))[: len(ts)])
-        if stepper.fixed_steps:
-            problem = with_equal_steps(problem, stepper.fixed_steps)
-    result = (integrate if adjoint is None else with_adjoint)(stepper, problem)
-    report = result.report
-    if plan.checks_time:
-        report = report._replace(reason=jnp.where(coarse, Reason.COARSE_TIMES.value, report.reason))
-        result = result._replace(report=report)
-    solution = (
-        extended_solution(ts, y0, problem, result, stepper, rest_of_origin)
-        if isinstance(stepper, Hybrid)
-        else plain_solution(ts, y0, problem, result)
-    )
-    return solution, report, problem.time(report.elapsed)
+    result = (integrate if adjoint is None else with_adjoint)(driver, problem)
+    if checks_time:
+        reason = jnp.where(coarse, Reason.COARSE_TIMES.value, result.report.reason)
+        result = result._replace(report=result.report._replace(reason=reason))
+    return solution_of(driver, ts, inputs.y0, problem, result, rest)

@@ -1,13 +1,10 @@
-"""What a solve returns, and what it says when it fails."""
+"""How a solve ends, and what it says when it fails."""
 
 import enum
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-
-from jaxcells.core.types import DType, PyTree
-from jaxcells.ode.methods.base import Method
 
 
 class Status(enum.IntEnum):
@@ -40,39 +37,6 @@ class Status(enum.IntEnum):
     BAD_TIMES = 4
     EVENT = 5
     MAX_EVENTS = 6
-
-
-class Stats(NamedTuple):
-    """The numbers of accepted and rejected steps."""
-
-    accepted: Array
-    rejected: Array
-
-
-class Solution(NamedTuple):
-    """The result of `solve`.
-
-    Attributes:
-        ts: The save times.
-        ys: The structure of `y0`, with a leading axis along `ts`. NaN where not reached.
-        status: A value of `Status`, as an integer array.
-        stats: `stats.accepted` and `stats.rejected` count the steps.
-
-    Example:
-        >>> sol = jc.solve(lambda t, y, k: -k * y, 1.0, [0, 1, 2], 1.0)
-        >>> print(sol.ok, sol.ts, sol.ys)
-        True [0. 1. 2.] [1.    0.368 0.135]
-    """
-
-    ts: Array
-    ys: PyTree
-    status: Array
-    stats: Stats
-
-    @property
-    def ok(self) -> Array:
-        """Whether the solve succeeded."""
-        return self.status == Status.SUCCESS.value
 
 
 class SolveError(RuntimeError):
@@ -109,11 +73,12 @@ class Reason(enum.IntEnum):
 
 
 class Report(NamedTuple):
-    """How far a stepper came."""
+    """How far the driver came."""
 
     reason: Array
     accepted: Array
     rejected: Array
+    evaluations: Array
     elapsed: Array
     growth: Array  # the largest entry of the last state, over that of the first or 1
     size: Array  # of the step that would be tried next
@@ -128,6 +93,14 @@ class Report(NamedTuple):
     def status(self) -> Array:
         """The `Status` of the reason."""
         return self.reason % 10
+
+
+class Cause(NamedTuple):
+    """What the advice on a failure depends on."""
+
+    reason: Array
+    growth: Array
+    implicit: Array  # whether the method is
 
 
 def growth(y0: Array, y: Array) -> Array:
@@ -165,11 +138,11 @@ _ADVICE = {
 }
 
 
-def failure(report: Any, t: Any, method: Method, dtype: DType) -> SolveError:
-    """The error for a concrete, failed report."""
-    reason = Reason(int(report.reason))
+def explanation(cause: Cause, t: Array, accepted: Array, rejected: Array) -> str:
+    """Where and why one solve failed, and what to try. All of it is concrete."""
+    reason = Reason(int(cause.reason))
     advice = _ADVICE[reason]
-    grown = float(report.growth)
+    grown = float(cause.growth)
     # A pole stalls a solve at a modest size, where mere growth may go on for a long time.
     limits = {Reason.STEP_TOO_SMALL: 1e3, Reason.NOT_FINITE: 1e3, Reason.MAX_STEPS: 1e8}
     if grown > limits.get(reason, float("inf")):
@@ -177,11 +150,11 @@ def failure(report: Any, t: Any, method: Method, dtype: DType) -> SolveError:
             f"the solution blows up: it has grown {grown:.1e}-fold. If that is a singularity, "
             "more steps will not pass it. Check f, or end before this time."
         )
-    elif reason is Reason.MAX_STEPS and not method.implicit:
+    elif reason is Reason.MAX_STEPS and not cause.implicit:
         advice += " If the problem is stiff, use method=Rodas5P()."
-    elif reason is Reason.STEP_TOO_SMALL and dtype == jnp.float32:
+    elif reason is Reason.STEP_TOO_SMALL and t.dtype == jnp.float32:
         advice += " float32 may also be too coarse: enable x64 and pass a float64 y0."
-    return SolveError(
+    return (
         f"solve failed with {Status(reason % 10).name} at t = {float(t):.7g}, after "
-        f"{int(report.accepted)} accepted and {int(report.rejected)} rejected steps: {advice}"
+        f"{int(accepted)} accepted and {int(rejected)} rejected steps: {advice}"
     )

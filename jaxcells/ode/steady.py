@@ -1,40 +1,27 @@
 """`steady_state`: its options, its result and its failures."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.values import concrete_or_none
-from jaxcells.core.placement import common_dtype, real_dtype, vary, varying_axes, widened
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import options
-from jaxcells.ode.mass import Mass
-from jaxcells.ode.matrices import checked_mass, checked_sparsity
 from jaxcells.ode.methods.base import Method
-from jaxcells.ode.settling import Flow, Plan, Progress, settle
-from jaxcells.ode.solve import solve
+from jaxcells.ode.options import Options
+from jaxcells.ode.settling import Plan, Progress, settle
+from jaxcells.ode.setup import Inputs, set_up, working_dtype
+from jaxcells.ode.solve import DEFAULTS
 from jaxcells.ode.status import SolveError, Status
-from jaxcells.ode.tracing import trace_equation, with_sparsity
+from jaxcells.ode.times import Times, elapsed_times
 
-_OPTIONS = (
-    "method",
-    "rtol",
-    "atol",
-    "dt0",
-    "max_steps",
-    "stops",
-    "mass_matrix",
-    "jac",
-    "jac_sparsity",
-    "throw",
-)
 _REFUSED = {
     "ts": "the flow starts at t = 0, and is followed until it settles",
     "fixed_steps": "only error control can tell that a flow has settled",
@@ -95,38 +82,29 @@ def steady_state(
         >>> print(result.ok, result.y)  # The total stays 8.
         True [2. 6.]
     """
-    method, rtol, atol, dt0, max_steps, stops, mass, jac, sparsity, throw = _filled(solve_options)
-    options.check_function(f)
-    options.check_options(method, dt0, None, max_steps, mass, jac, sparsity, None, throw)
-    y0 = options.as_state(y0)
-    layout, dtype = Layout.of(y0), widened(real_dtype(common_dtype(y0)))
-    options.check_tolerances(rtol, atol, dtype, adaptive=True)
-    sparsity = checked_sparsity("steady_state", sparsity, layout.size, dtype, needed=True)
-    mass = checked_mass(mass, layout, sparsity)
-    stops = jnp.asarray(options.as_times("stops", () if stops is None else stops), dtype)
-
-    arrays = y0, mass, stops, rtol, atol, dt0
+    given, y0 = _options(solve_options), options.as_state(y0)
+    stops = options.as_times("stops", () if given.stops is None else given.stops)
+    dtype = working_dtype(y0)
+    times = elapsed_times(np.arange(2.0), stops, dtype, {})
     with jax.default_matmul_precision("highest"):
-        equation, constants = trace_equation(
-            f, jac, args, layout, dtype, varying_axes(arrays), method.implicit
-        )
-        equation = with_sparsity(equation, constants, sparsity, layout.size, dtype)
+        equation, inputs = set_up("steady_state", f, y0, args, given, times, needs_jacobian=True)
         with jax.disable_jit(False):
-            result, report = _steady(Plan(equation, method, max_steps, dtype), constants, *arrays)
-    if throw and concrete_or_none(result.status):
-        raise _failure(*map(concrete_or_none, (result.status, *report)), method=method)
+            plan = Plan(equation, given.method, given.max_steps, dtype)
+            result, report = _steady(plan, inputs, times)
+    if given.throw and concrete_or_none(result.status):
+        raise _failure(*map(concrete_or_none, (result.status, *report)), method=given.method)
     return result
 
 
-def _filled(given: dict[str, Any]) -> list[Any]:
-    """The values of `_OPTIONS`, with the defaults of `solve`."""
+def _options(given: dict[str, Any]) -> Options:
+    """With the defaults of `solve`."""
     for name in given:
         if name in _REFUSED:
             raise TypeError(f"steady_state: got {name}, which does not apply: {_REFUSED[name]}.")
-        if name not in _OPTIONS:
-            raise TypeError(f"steady_state: got {name}; expected one of {', '.join(_OPTIONS)}.")
-    parameters = inspect.signature(solve).parameters
-    return [given.get(name, parameters[name].default) for name in _OPTIONS]
+        if name not in DEFAULTS:
+            expected = ", ".join(name for name in DEFAULTS if name not in _REFUSED)
+            raise TypeError(f"steady_state: got {name}; expected one of {expected}.")
+    return Options(**DEFAULTS | given)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -134,31 +112,10 @@ def _steady(plan: Plan, *arrays: PyTree) -> tuple[SteadyState, Progress]:
     return with_auto_axes(functools.partial(_result, plan), *arrays)
 
 
-def _result(
-    plan: Plan,
-    constants: tuple[Array, ...],
-    y0: PyTree,
-    mass: Array | Mass | None,
-    stops: Array,
-    rtol: Array,
-    atol: PyTree,
-    dt0: Array | None,
-) -> tuple[SteadyState, Progress]:
-    layout, dtype = Layout.of(y0), plan.dtype
-    rtol, atol, dt0 = lax.stop_gradient((rtol, atol, dt0))
-    flow = Flow(
-        layout.ravel(y0, dtype),
-        (),
-        None if mass is None else Mass.of(mass, dtype, plan.equation.sparsity),
-        stops,
-        jnp.maximum(jnp.asarray(rtol, dtype), options.smallest_rtol(dtype)),
-        options.atol_vector(atol, layout, dtype),
-        None if dt0 is None else jnp.abs(jnp.asarray(dt0, dtype)),
-    )
-    flow = vary(flow, varying_axes((flow, constants)))._replace(constants=constants)
-    y, status, report = settle(plan, flow)
-    y = layout.unravel(jnp.where(status == Status.SUCCESS.value, y, jnp.nan))
-    y = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), y, y0)
+def _result(plan: Plan, inputs: Inputs, times: Times) -> tuple[SteadyState, Progress]:
+    y, status, report = settle(plan, inputs.problem(plan.equation, times))
+    y = Layout.of(inputs.y0).unravel(jnp.where(status == Status.SUCCESS.value, y, jnp.nan))
+    y = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), y, inputs.y0)
     return SteadyState(y, status), report._replace(t=lax.stop_gradient(report.t))
 
 

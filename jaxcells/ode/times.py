@@ -72,19 +72,6 @@ def _traced_in_order(*arrays: Array) -> list[Array]:
     return with_auto_axes(_in_order, *arrays)
 
 
-def with_equal_steps(problem: Problem, steps: int) -> Problem:
-    """The problem with stops that part each interval between its times into `steps`."""
-    span, given = problem.saves[-1], (problem.stops, problem.jumps)
-    inner = [jnp.where(each.elapsed > 0, jnp.fmin(each.elapsed, span), 0) for each in given if each]
-    ends = jnp.sort(jnp.concatenate([problem.saves, *inner]))
-    fractions = jnp.arange(steps, dtype=span.dtype)[None] / steps
-    grid = (ends[:-1, None] + jnp.diff(ends)[:, None] * fractions).ravel()
-    stops = Stops(jnp.append(grid, span), problem.time(jnp.append(grid, span)))
-    if problem.stops is not None:
-        stops = jax.tree.map(jnp.append, problem.stops, stops)
-    return problem._replace(stops=Stops(*_in_order(1, *stops)), dt0=jax.lax.stop_gradient(span) + 1)
-
-
 def may_be_coarse(times: Times) -> bool:
     """Whether t could be rounded much more than the elapsed time is."""
     origin, saves = concrete_or_none(times.origin), concrete_or_none(times.saves)

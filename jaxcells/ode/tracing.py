@@ -17,7 +17,7 @@ from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.structured import ExplicitJacobian
 from jaxcells.ode.detection import detected_pattern
 from jaxcells.ode.equation import Effect, Equation
-from jaxcells.ode.events import Event, Jumps
+from jaxcells.ode.events.declared import Event, Jumps
 from jaxcells.ode.matrices import checked_sparsity, real_matrix
 
 

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from jaxcells.analysis.fixed_points import FixedPoints
-from jaxcells.ode.events import EventRecord
+from jaxcells.ode.events.declared import EventRecord
 from jaxcells.ode.status import Stats
 from jaxcells.ode.steady import SteadyState
 

@@ -20,7 +20,7 @@ def rotating(rate, ts=(0.0, 3.0), **options):
 @pytest.mark.parametrize("end", [3.0, -3.0])
 def test_values_within_the_span_and_nan_outside(end, options):
     sol, ts = rotating(2.0, (0.0, end), **options), np.linspace(0, end, 12).reshape(3, 4)
-    assert isinstance(sol, jc.ExtendedSolution) and sol.events == () and sol.t_end == end
+    assert isinstance(sol, jc.Solution) and sol.events == () and sol.t_end == end
     assert_allclose(sol.evaluate(ts)["z"], np.exp(2j * ts), atol=1e-6)
     assert_allclose(sol.ys["z"], np.exp([0, 2j * end]), atol=1e-6)
     assert sol.evaluate(end / 2)["z"].shape == ()

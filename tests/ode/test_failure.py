@@ -28,7 +28,7 @@ def test_outputs_that_were_not_reached_are_nan():
 @pytest.mark.parametrize(("y0", "k"), [(np.nan, 1.0), (np.inf, 1.0), (1.0, np.nan)])
 def test_a_start_that_is_not_finite_fails_at_once(y0, k):
     sol = jc.solve(square, y0, [0, 0.5, 2], k, throw=False)
-    assert sol.status == jc.Status.NOT_FINITE and sol.stats == (0, 0)
+    assert sol.status == jc.Status.NOT_FINITE and sol.stats[:2] == (0, 0)
     with pytest.raises(jc.SolveError, match="NOT_FINITE.*Check y0"):
         jc.solve(square, y0, [0, 0.5, 2], k)
 

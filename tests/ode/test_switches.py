@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
 import jaxcells as jc
-from jaxcells.ode.stepping import stepper
+from jaxcells.ode.events import saltation as module
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -136,8 +136,8 @@ def test_sticking_to_a_switch_is_right():
     ids=["leaky_relu", "elu", "maximum", "mask", "hard to see"],
 )
 def test_a_kink_adds_nothing(activation, searched, monkeypatch):
-    calls, saltation = [], stepper.saltation
-    monkeypatch.setattr(stepper, "saltation", lambda *a: calls.append(1) or saltation(*a))
+    calls, saltation = [], module.saltation
+    monkeypatch.setattr(module, "saltation", lambda *a: calls.append(1) or saltation(*a))
 
     def solved(y0):
         return end(lambda t, y, _: 1.2 - 0.2 * activation(y), None, y0, fixed_steps=7)

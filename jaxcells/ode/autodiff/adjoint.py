@@ -3,7 +3,7 @@
 The forward solve carries the probe, so its steps are short wherever a derivative changes fast. The
 backward solve lands on the end of each of them, and so passes over nothing that they saw.
 
-Across a fast transition it does the transpose of `stepping.shift`. There λ is nearly orthogonal to
+Across a fast transition it does the transpose of `control.shift`. There λ is nearly orthogonal to
 y′, and what matters most is lost in rounding: the product H = λ·y′. So H is integrated on its own,
 by H′ = λ·∂f/∂t, and λ is corrected to agree with it.
 """
@@ -11,7 +11,7 @@ by H′ = λ·∂f/∂t, and λ is corrected to agree with it.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,25 +24,25 @@ from jaxcells.core.types import PyTree
 from jaxcells.linalg.factor import Solver
 from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.structured import ExplicitJacobian
-from jaxcells.ode.autodiff.perturbed import warn_of_omissions
-from jaxcells.ode.autodiff.probe import solve_with_probe
+from jaxcells.ode import dense
+from jaxcells.ode.autodiff.perturbed import solve_with_probe, warn_of_omissions
+from jaxcells.ode.control.shift import time_weights
+from jaxcells.ode.driver import Driver, Result
+from jaxcells.ode.equation import Equation, system_from
+from jaxcells.ode.events.saltation import Switched, saltation
 from jaxcells.ode.indexing import row
 from jaxcells.ode.problem import Problem
+from jaxcells.ode.saving import Saver, Segments
 from jaxcells.ode.status import Report
-from jaxcells.ode.stepping import dense
-from jaxcells.ode.stepping.adaptive import Adaptive
-from jaxcells.ode.stepping.saltation import Switched, saltation
-from jaxcells.ode.stepping.shift import time_weights
-from jaxcells.ode.stepping.stepper import Result
+from jaxcells.ode.step import Values
 from jaxcells.ode.system import System, and_dfdt
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def with_adjoint(stepper: Any, problem: Problem) -> Result:
+def with_adjoint(driver: Driver, problem: Problem) -> Result:
     """The solution at the saves, whether each was reached, and the report."""
-    values, report, _ = stepper.solve(stepper.prepare(problem))
-    ys, reached = stepper.outputs(problem, values, report)
-    return Result(ys, reached, report)
+    values, report, _ = driver.solve(driver.prepare(problem))
+    return Result(*driver.saver.outputs(problem, values, report), report, Values(values.y, []))
 
 
 @jax.tree_util.register_static
@@ -65,7 +65,7 @@ class _Forward(NamedTuple):
 
 
 @jax.default_matmul_precision("highest")  # JAX traces the rules after `solve` has returned.
-def _forward(stepper: Adaptive, marked: Any) -> tuple[Any, Any]:
+def _forward(driver: Driver, marked: Any) -> tuple[Any, Any]:
     if marked.stops is not None and marked.stops.times.perturbed:
         raise TypeError(
             "solve: InterpolatingAdjoint cannot differentiate with respect to stops. "
@@ -80,21 +80,18 @@ def _forward(stepper: Adaptive, marked: Any) -> tuple[Any, Any]:
             "solve: inside shard_map, InterpolatingAdjoint cannot differentiate with respect to a "
             "value that f closes over and the devices share. Pass it in args, or leave adjoint out."
         )
-    stepper = dataclasses.replace(stepper, keep_all=True)
-    prepared = stepper.prepare(problem)
+    driver = dataclasses.replace(driver, saver=Segments(driver.method.dense_rows, every_step=True))
+    prepared = driver.prepare(problem)
     flags = jax.tree.map(lambda _: False, prepared)._replace(
         y0=marked.y0.perturbed or not perturbed.constants,
         constants=tuple(value.perturbed for value in marked.constants),
     )
-    values, report, _ = solve_with_probe(stepper, prepared, [flags])
-    warn_of_omissions(stepper, [flags])
+    values, report, _ = solve_with_probe(driver, prepared, [flags])
+    warn_of_omissions(driver, [flags])
     forward = _Forward(problem, values.saved[0], dense.starts(values.saved[0], report.accepted))
     reached = (problem.saves <= report.elapsed) & (report.accepted > 0)
-    return Result(jax.vmap(forward.at)(problem.saves), reached, report), (
-        forward,
-        report,
-        perturbed,
-    )
+    result = Result(jax.vmap(forward.at)(problem.saves), reached, report, Values(values.y, []))
+    return result, (forward, report, perturbed)
 
 
 class _TriangularJacobian(NamedTuple):
@@ -118,10 +115,10 @@ class _TriangularJacobian(NamedTuple):
 class _AdjointEquation:
     """The equation of (λ, H, μ) along one segment, in the forward solve's elapsed time."""
 
-    forward: Adaptive
+    forward: Driver
     perturbed: tuple[int, ...]
     jacobian_in_doubt = has_switches = False
-    effects = ()
+    has_events = False
 
     def bind(self, constants: Sequence[Any]) -> System:
         problem, segment = constants
@@ -129,7 +126,7 @@ class _AdjointEquation:
 
         def rhs(elapsed: Array, z: Array) -> Array:
             def slope(y: Array, time: Array, problem: Problem) -> Array:
-                system = self.forward.system(problem, segment[0])
+                system = system_from(self.forward.equation, problem, segment[0])
                 return system.rhs(problem.time(-time if self.forward.follows else elapsed), y)
 
             y = dense.evaluate(segment, elapsed, size)
@@ -137,7 +134,7 @@ class _AdjointEquation:
 
         def jacobian(elapsed: Array, z: Array) -> _TriangularJacobian:
             system, y = (
-                self.forward.system(problem, segment[0]),
+                system_from(self.forward.equation, problem, segment[0]),
                 dense.evaluate(segment, elapsed, size),
             )
             matrix = system.jacobian(problem.time(elapsed), y).matrix()
@@ -147,7 +144,7 @@ class _AdjointEquation:
         return System(rhs, jacobian, functools.partial(and_dfdt, rhs))
 
     def across(self, problem: Problem, segment: Array, end: Array, costate: Array) -> Array:
-        """What the switches that flip in a segment add to (λ, H, μ); see `stepping.saltation`."""
+        """What the switches that flip in a segment add to (λ, H, μ); see `events.saltation`."""
         y0, y1 = (dense.evaluate(segment, elapsed, len(costate)) for elapsed in (segment[0], end))
 
         def term(change: Array, _: Array, problem: Problem) -> Array:
@@ -188,12 +185,19 @@ class _Place(NamedTuple):
     at_end: Array  # whether this is the end of the segment, for the first time
 
 
-def _sweep(stepper: Adaptive, forward: _Forward, report: Report, z: Array, jumps: Array) -> Array:
+def _sweep(
+    driver: Driver,
+    equation: _AdjointEquation,
+    forward: _Forward,
+    report: Report,
+    z: Array,
+    jumps: Array,
+) -> Array:
     """Solve backwards, from one save or end of a segment to the next. λ jumps at each save."""
     problem, size = forward.problem, len(forward.problem.y0)
-    short = jax.lax.cummax(forward.segments[:, 1]) / stepper.equation.forward.equation.shift_onset
+    short = jax.lax.cummax(forward.segments[:, 1]) / equation.forward.equation.shift_onset
 
-    switches = stepper.equation.forward.equation.has_switches
+    switches = equation.forward.equation.has_switches
 
     def next_save(count: Array) -> Array:
         return jnp.where(count > 0, row(problem.saves, jnp.maximum(count - 1, 0)), -1)
@@ -203,16 +207,14 @@ def _sweep(stepper: Adaptive, forward: _Forward, report: Report, z: Array, jumps
         velocity, end = dense.velocity(segment, place.elapsed, size), segment[0] + segment[1]
         ys = (dense.evaluate(segment, elapsed, size) for elapsed in (segment[0], end))
         weights = time_weights(problem, row(short, place.segment), segment[1], *ys)
-        smooth = (
-            ~problem.starts_piece(place.elapsed) & stepper.equation.forward.follows & (not switches)
-        )
+        smooth = ~problem.starts_piece(place.elapsed) & equation.forward.follows & (not switches)
 
         product = jnp.where(smooth, product, costate @ velocity) + jump @ velocity
         costate += jump
         costate += jnp.where(smooth, weights * (product - costate @ velocity), 0)
         z = jnp.concatenate([costate, product[None], place.z[size + 1 :]])
         return (
-            z + stepper.equation.across(problem, segment, place.elapsed, costate * place.at_end)
+            z + equation.across(problem, segment, place.elapsed, costate * place.at_end)
             if switches
             else z
         )
@@ -233,7 +235,7 @@ def _sweep(stepper: Adaptive, forward: _Forward, report: Report, z: Array, jumps
             atol=problem.atol.min(),
             dt0=place.size,
         )
-        values, done, _ = stepper.solve(stepper.prepare(backward))
+        values, done, _ = driver.solve(driver.prepare(backward))
         index = jnp.maximum(place.segment - (start == segment[0]).astype(jnp.int32), 0)
         return _Place(
             jnp.where(done.ok, values.y, jnp.nan),
@@ -254,26 +256,31 @@ def _sweep(stepper: Adaptive, forward: _Forward, report: Report, z: Array, jumps
 
 
 @jax.default_matmul_precision("highest")
-def _backward(stepper: Adaptive, residuals: Any, cotangents: Any) -> tuple[PyTree]:
+def _backward(driver: Driver, residuals: Any, cotangents: Any) -> tuple[PyTree]:
     forward, report, perturbed = residuals
     problem: Problem = forward.problem
     size, dtype = len(problem.y0), problem.y0.dtype
-    given = cotangents[0]
-    given = jnp.zeros(given.shape, dtype) if isinstance(given, SymbolicZero) else given
+    given, of_end = (
+        jnp.zeros(part.shape, dtype) if isinstance(part, SymbolicZero) else part
+        for part in (cotangents.ys, cotangents.values.y)
+    )
+    given = given.at[-1].add(of_end)
     # The equation is linear, so the cotangent can be scaled to make the tolerances mean something.
     unit = jnp.maximum(jnp.abs(given).max(), jnp.finfo(dtype).tiny)
     inputs = [problem.constants[i] for i in perturbed.constants]
-    stepper = dataclasses.replace(
-        stepper, equation=stepper.equation.differentiated(perturbed.constants, False)
+    driver = dataclasses.replace(
+        driver, equation=driver.equation.differentiated(perturbed.constants, False)
     )
-    equation, layout = _AdjointEquation(stepper, perturbed.constants), Layout.of(inputs)
+    equation, layout = _AdjointEquation(driver, perturbed.constants), Layout.of(inputs)
     z = jnp.zeros_like(problem.y0, shape=(size + 1 + layout.size,))
-    backward = dataclasses.replace(stepper, equation=equation)
-    z = unit * _sweep(backward, forward, report, z, given / unit)
+    backward = dataclasses.replace(driver, equation=cast(Equation, equation), saver=Saver())
+    z = unit * _sweep(backward, equation, forward, report, z, given / unit)
 
     of_saves = jax.vjp(jax.vmap(forward.at), problem.saves)[1](given)[0]
     # Moving the origin with the saves held in place is the same as moving y0 against the flow.
-    slope = stepper.system(problem, jnp.zeros_like(problem.origin)).rhs(problem.origin, problem.y0)
+    slope = system_from(driver.equation, problem, jnp.zeros_like(problem.origin)).rhs(
+        problem.origin, problem.y0
+    )
     of_origin = problem.direction * of_saves.sum() - z[:size] @ slope
     parts = layout.unravel(z[size + 1 :]) if inputs else ()
     of_inputs = dict(zip(perturbed.constants, parts, strict=True))

@@ -1,6 +1,6 @@
 """A solve as one differentiable operation.
 
-Undifferentiated, it runs the stepper and nothing else. Differentiated, it also carries a probe and
+Undifferentiated, it runs the driver and nothing else. Differentiated, it also carries a probe and
 records a tape of the accepted steps, and the derivative is that of taking those steps again (see
 `replay`, and `sensitivity` for a shortcut). Rejected steps and the choice of step sizes are no part
 of it.
@@ -23,51 +23,54 @@ from jaxcells.core.memory import check_fits
 from jaxcells.core.placement import varying_axes
 from jaxcells.core.types import PyTree
 from jaxcells.ode.autodiff.batching import Batch
-from jaxcells.ode.autodiff.perturbed import differentiated, warn_of_omissions
-from jaxcells.ode.autodiff.probe import solve_with_probe
+from jaxcells.ode.autodiff.perturbed import differentiated, solve_with_probe, warn_of_omissions
 from jaxcells.ode.autodiff.replay import Replay
 from jaxcells.ode.autodiff.sensitivity import inputs_with_probes
 from jaxcells.ode.autodiff.tape import Blocks, Tape
+from jaxcells.ode.control.adaptive import Adaptive
+from jaxcells.ode.driver import Driver, Result
 from jaxcells.ode.problem import Problem
+from jaxcells.ode.saving import Segments
 from jaxcells.ode.status import Report, Status
-from jaxcells.ode.stepping.adaptive import Adaptive
-from jaxcells.ode.stepping.stepper import Result, Stepper, Values
+from jaxcells.ode.step import Values
 
 # Even an unused tape must be cleared, so a longer one is made only once this has proved too short.
 FIRST_TAPE = 2**16
 
 
-def integrate(stepper: Stepper, problem: Problem) -> Result:
+def integrate(driver: Driver, problem: Problem) -> Result:
     """The solution at the saves, whether each was reached, and the report."""
-    long = isinstance(stepper, Adaptive) and stepper.max_steps > FIRST_TAPE and not stepper.keep_all
-    return (_with_long_tape if long else _integrate)(stepper, problem)
+    keeps_all = isinstance(driver.saver, Segments) and driver.saver.every_step
+    long = driver.control.max_steps > FIRST_TAPE and not keeps_all
+    return (_with_long_tape if long else _integrate)(driver, problem)
 
 
-def _integrate(stepper: Stepper, problem: Problem) -> Result:
-    leaves, structure = jax.tree.flatten(stepper.prepare(problem))
-    values, report, _ = _Integrate(stepper, Batch(structure))(*leaves)
-    return Result(*stepper.outputs(problem, values, report), report, values)
+def _integrate(driver: Driver, problem: Problem) -> Result:
+    leaves, structure = jax.tree.flatten(driver.prepare(problem))
+    values, report, _ = _Integrate(driver, Batch(structure))(*leaves)
+    return Result(*driver.saver.outputs(problem, values, report), report, values)
 
 
 _with_long_tape = jax.custom_jvp(_integrate, nondiff_argnums=(0,))
 
 
 @functools.partial(_with_long_tape.defjvp, symbolic_zeros=True)
-def _short_tape_first(stepper: Adaptive, primals: Any, tangents: Any) -> tuple[Result, Result]:
+def _short_tape_first(driver: Driver, primals: Any, tangents: Any) -> tuple[Result, Result]:
     leaves, structure = jax.tree.flatten(primals[0])
     pairs = enumerate(jax.tree.leaves(tangents))
     perturbed = {i: tangent for i, tangent in pairs if not isinstance(tangent, SymbolicZero)}
 
-    def solve(stepper: Adaptive, inputs: dict[int, Array]) -> Result:
-        return _integrate(stepper, jax.tree.unflatten(structure, replaced(leaves, inputs)))
+    def solve(driver: Driver, inputs: dict[int, Array]) -> Result:
+        return _integrate(driver, jax.tree.unflatten(structure, replaced(leaves, inputs)))
 
     def in_two_tries(inputs: dict[int, Array]) -> Result:
-        short = solve(dataclasses.replace(stepper, max_steps=FIRST_TAPE), inputs)
+        control = dataclasses.replace(driver.control, max_steps=FIRST_TAPE)
+        short = solve(dataclasses.replace(driver, control=control), inputs)
         full = unvmap_max(short.report.status == Status.MAX_STEPS.value).astype(jnp.int32)
         if axes := varying_axes(full):
             full = jax.lax.pmax(full, tuple(sorted(axes)))
         # Without `checkpoint`, the branch that is not taken would fill its tape with zeros.
-        again = jax.checkpoint(functools.partial(solve, stepper))
+        again = jax.checkpoint(functools.partial(solve, driver))
         return jax.lax.cond(full, lambda: again(inputs), lambda: short)
 
     with jax.default_matmul_precision("highest"):
@@ -76,45 +79,47 @@ def _short_tape_first(stepper: Adaptive, primals: Any, tangents: Any) -> tuple[R
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Integrate(Operation):
-    stepper: Stepper
+    driver: Driver
     batch: Batch
     # For each derivative that is being taken, the leaves that it is with respect to.
     perturbed: tuple[tuple[bool, ...], ...] = ()
 
     def run(self, *leaves: Array) -> PyTree:
-        solve = self._recorded if self.perturbed else self.stepper.solve
+        solve = self._recorded if self.perturbed else self.driver.solve
         values, report, tape = self.batch.map(solve)(self.batch.structure.unflatten(leaves))
-        option = "max_steps" if isinstance(self.stepper, Adaptive) else "fixed_steps"
+        option = "fixed_steps" if self.driver.in_lockstep else "max_steps"
         check_fits(tape, "the record of the steps that a derivative needs", f"Lower {option}.")
         return values, report, tape
 
     def _recorded(self, problem: Problem) -> tuple[Values, Report, Tape]:
-        stepper, steps = self.stepper, self.stepper.most_steps(problem)
-        first = stepper.first_point(problem, differentiated=True)
-        if isinstance(stepper, Adaptive):
-            tape = Tape.blank(
-                Blocks.of(steps, len(problem.y0)), first, stepper.most_firings(problem)
-            )
+        driver, steps = self.driver, self.driver.most_steps(problem)
+        first = driver.first_point(problem, differentiated=True)
+        # Steps in lockstep are sure to be taken, and so are all kept.
+        blocks = Blocks(steps, steps) if driver.in_lockstep else Blocks.of(steps, len(problem.y0))
+        firings = driver.events.most_firings if driver.events else 0
+        blank, count = Tape.blank(blocks, first, firings, driver.method.chooses), 0
+        if isinstance(driver.control, Adaptive):
             flags = list(map(self.batch.structure.unflatten, self.perturbed))
-            count = inputs_with_probes(stepper, problem, flags[0])
+            count = inputs_with_probes(driver, problem, flags[0])
             kept = count if len(flags) == 1 else 0
-            values, report, tape = solve_with_probe(stepper, problem, flags, tape, kept)
-            if count:  # A higher derivative reads none of these, but has the same results.
-                found = tape.sensitivities or jax.tree.map(
-                    lambda v: jnp.full_like(v, jnp.nan, shape=(*v.shape, count)), values
-                )
-                found = jax.tree.map(lambda slope: jnp.where(report.ok, slope, 0), found)
-                tape = dataclasses.replace(tape, sensitivities=found)
-        else:  # Fixed steps are sure to be taken, and so are all kept.
-            values, report, tape = stepper.solve(
-                problem, tape=Tape.blank(Blocks(steps, steps), first)
+            values, report, tape = solve_with_probe(driver, problem, flags, blank, kept)
+        else:
+            values, report, tape = driver.solve(problem, tape=blank)
+        assert tape is not None
+        if count:  # A higher derivative reads none of these, but has the same results.
+            found = tape.sensitivities or jax.tree.map(
+                lambda v: jnp.full_like(v, jnp.nan, shape=(*v.shape, count)), values
             )
+            found = jax.tree.map(lambda slope: jnp.where(report.ok, slope, 0), found)
+            tape = dataclasses.replace(tape, sensitivities=found)
         taken = jnp.where(report.ok, report.accepted, 0)
         return values, report, dataclasses.replace(tape, steps=taken)
 
     def on_one_cpu(self, *leaves: Any) -> Callable[..., Arrays] | None:
         size = self.batch.structure.unflatten(leaves).y0.shape[-1]
-        if not self.batch.levels or not self.stepper.sequential_vmap(size):
+        stiff = self.driver.method.implicit and not self.driver.in_lockstep
+        # One after another, a member's matrices stay in the cache, and none waits for the slowest.
+        if not (self.batch.levels and stiff and size >= 12):
             return None
         *inner, outer = self.batch.levels
         member = dataclasses.replace(self, batch=Batch(self.batch.structure, tuple(inner)))
@@ -136,8 +141,8 @@ class _Integrate(Operation):
             *primals
         )
         orders = list(map(self.batch.structure.unflatten, (*self.perturbed, flags)))
-        warn_of_omissions(self.stepper, orders)
-        replay = Replay(differentiated(self.stepper, orders[-1:]), self.batch, tuple(given))
+        warn_of_omissions(self.driver, orders)
+        replay = Replay(differentiated(self.driver, orders[-1:]), self.batch, tuple(given))
         read = dataclasses.replace(tape, sensitivities=None) if self.perturbed else tape
         changes = replay.tangent(primals, read, list(given.values()))
         return (values, report, tape if self.perturbed else None), changes

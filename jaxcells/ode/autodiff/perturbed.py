@@ -1,21 +1,49 @@
-"""Preparing a stepper for the derivatives that are being taken."""
+"""Preparing a driver for the derivatives that are being taken."""
 
 import dataclasses
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
+from jaxcells.ode.autodiff.probe import Probe
+from jaxcells.ode.autodiff.tape import Tape
+from jaxcells.ode.driver import Driver
 from jaxcells.ode.problem import Problem
+from jaxcells.ode.status import Report
+from jaxcells.ode.step import Values
 
 
-def differentiated(stepper: Any, perturbed: Sequence[Problem]) -> Any:
-    """The stepper for some derivatives. Each of `perturbed` flags the inputs of one."""
+def solve_with_probe(
+    driver: Driver,
+    problem: Problem,
+    perturbed: Sequence[Problem],
+    tape: Tape | None = None,
+    kept: int = 0,
+) -> tuple[Values, Report, Tape | None]:
+    """Solve in steps that suit the derivatives too. Each of `perturbed` flags the inputs of one.
+
+    The tape gets the sensitivities to `kept` entries: none, or all that have a probe.
+    """
+    degree, in_time = driver.method.dense_rows + 1, sum(each.breakpoints for each in perturbed)
+    if in_time > degree:
+        raise ValueError(
+            f"solve: got a derivative of order {in_time} in ts or stops; expected at most "
+            f"{degree}, the order of the dense output of {driver.method!r}. Use a method of "
+            "higher order, or fixed_steps."
+        )
+    equation = differentiated(driver, perturbed).equation.for_probe()
+    probe = Probe.of(problem, union(perturbed), len(perturbed), equation.has_events)
+    probe = probe and dataclasses.replace(probe, kept=kept)
+    return dataclasses.replace(driver, equation=equation).solve(problem, probe, tape)
+
+
+def differentiated(driver: Driver, perturbed: Sequence[Problem]) -> Driver:
+    """The driver for some derivatives. Each of `perturbed` flags the inputs of one."""
     flags = union(perturbed)
     constants = [i for i, flag in enumerate(flags.constants) if flag]
-    equation = stepper.equation.differentiated(constants, flags.origin or flags.breakpoints)
-    return dataclasses.replace(stepper, equation=equation)
+    equation = driver.equation.differentiated(constants, bool(flags.origin or flags.breakpoints))
+    return dataclasses.replace(driver, equation=equation)
 
 
 def union(perturbed: Sequence[Problem]) -> Problem:
@@ -23,9 +51,9 @@ def union(perturbed: Sequence[Problem]) -> Problem:
     return jax.tree.map(lambda *each: any(each), *perturbed)
 
 
-def warn_of_omissions(stepper: Any, perturbed: Sequence[Problem]) -> None:
+def warn_of_omissions(driver: Driver, perturbed: Sequence[Problem]) -> None:
     """Say what these derivatives leave out, if f is not smooth."""
-    flags, equation = union(perturbed), differentiated(stepper, perturbed).equation
+    flags, equation = union(perturbed), differentiated(driver, perturbed).equation
     if flags.stops is not None and flags.breakpoints:
         # What happens at times that move is taken to be declared.
         equation = dataclasses.replace(equation, moving=frozenset("y"))

@@ -22,12 +22,10 @@ from jax import Array
 from jaxcells._jax.arguments import Leaves, replaced
 from jaxcells.core.placement import is_complex, vary, varying_axes
 from jaxcells.core.types import PyTree
-from jaxcells.ode.autodiff.perturbed import differentiated, union
+from jaxcells.ode.control import adaptive
+from jaxcells.ode.control.errors import Errors
 from jaxcells.ode.problem import Problem
-from jaxcells.ode.status import Report
-from jaxcells.ode.stepping import control
-from jaxcells.ode.stepping.errors import Errors
-from jaxcells.ode.stepping.stepper import Point, Stepper, Values
+from jaxcells.ode.step import Point, Values
 
 Jet: TypeAlias = list[PyTree]  # a value, then its derivatives along each set of the directions
 
@@ -41,30 +39,6 @@ class Tangents(NamedTuple):
 
     points: Jet
     peaks: list[Array]
-
-
-def solve_with_probe(
-    stepper: Stepper,
-    problem: Problem,
-    perturbed: Sequence[Problem],
-    tape: Any = None,
-    kept: int = 0,
-) -> tuple[Values, Report, Any]:
-    """Solve in steps that suit the derivatives too. Each of `perturbed` flags the inputs of one.
-
-    The tape gets the sensitivities to `kept` entries: none, or all that have a probe.
-    """
-    degree, in_time = stepper.method.dense_rows + 1, sum(each.breakpoints for each in perturbed)
-    if in_time > degree:
-        raise ValueError(
-            f"solve: got a derivative of order {in_time} in ts or stops; expected at most "
-            f"{degree}, the order of the dense output of {stepper.method!r}. Use a method of "
-            "higher order, or fixed_steps."
-        )
-    equation = differentiated(stepper, perturbed).equation.for_probe()
-    probe = Probe.of(problem, union(perturbed), len(perturbed), equation.has_events)
-    probe = probe and dataclasses.replace(probe, kept=kept)
-    return dataclasses.replace(stepper, equation=equation).solve(problem, probe, tape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +88,7 @@ class Probe:
         return [jnp.zeros_like(b, shape=(len(b), *stack, b.shape[1])) for b in saved if self.kept]
 
     def sensitivities(self, tangents: Tangents, saved: list[Array]) -> Values:
-        """The derivatives of the stepper's values in each entry, along a last axis."""
+        """The derivatives of the driver's values in each entry, along a last axis."""
         parts = (d.reshape(self.kept, -1) for d in self.directions[0].values())
         lengths = jnp.diagonal(jnp.concatenate(list(parts), 1))
 
@@ -137,7 +111,7 @@ class Probe:
         strength = _strength(problem, jnp.maximum(jnp.abs(point.y), jnp.abs(problem.y0)))
         usual = jnp.maximum(_STRONGEST, strength)
         sizes, peaks, excess = [], [], dict[int, Array]()
-        # The bits of a probe's place in the jet are its directions.
+        # Probe 0b101 holds the mixed derivative in directions 0 and 2.
         for place, (after, errors, _) in enumerate(probes, 1):
             peaks.append(jnp.maximum(tangents.peaks[place - 1], _strength(problem, after.y)))
             first = place & -place
@@ -196,7 +170,7 @@ def _sizes(
     eps = jnp.finfo(y.dtype).eps
     noise = eps * (100 * peak * problem.atol / problem.rtol + 4 * jnp.abs(y)) / problem.rtol
     scaled = problem._replace(atol=problem.atol * excess)
-    return control.sizes(scaled, errors, before, noise)
+    return adaptive.sizes(scaled, errors, before, noise)
 
 
 def _largest_finite(*sizes: Array) -> Array:

@@ -25,21 +25,22 @@ from jaxcells.core.types import PyTree
 from jaxcells.ode.autodiff import sensitivity
 from jaxcells.ode.autodiff.batching import Batch
 from jaxcells.ode.autodiff.tape import Tape
+from jaxcells.ode.driver import Driver
 from jaxcells.ode.indexing import add, put, row, rows_of
 from jaxcells.ode.problem import Problem
-from jaxcells.ode.stepping.stepper import Point, Stepper, Values
+from jaxcells.ode.step import Point, Values
 
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
     """The steps of a tape, as a function of the leaves of the problem at `perturbed`."""
 
-    stepper: Stepper
+    driver: Driver
     batch: Batch
     perturbed: tuple[int, ...]
 
     def tangent(self, leaves: Arrays, tape: Tape, tangents: Arrays) -> Arrays:
-        """The tangents of the stepper's values. Reverse mode transposes this."""
+        """The tangents of the driver's values. Reverse mode transposes this."""
         fixed, structure = jax.tree.flatten((list(leaves), tape))
 
         def flat(method: Callable[..., PyTree], **options: Any) -> Any:
@@ -69,7 +70,7 @@ class _Run:
     """A replay with its arrays. Everything here has the axes of the batch."""
 
     def __init__(self, replay: Replay, leaves: list[Array], tape: Tape) -> None:
-        self.stepper, self.batch = replay.stepper, replay.batch
+        self.driver, self.batch = replay.driver, replay.batch
         self.fixed = self.batch.healthy(self.batch.structure.unflatten(leaves), tape.steps > 0)
         self.tape, self.leaves = tape, jax.tree.leaves(self.fixed)
         self.inputs = {i: self.leaves[i] for i in replay.perturbed}
@@ -92,30 +93,30 @@ class _Run:
         """The first point, the blank buffers and the breakpoints."""
 
         def one(problem: Problem) -> PyTree:
-            point = self.stepper.first_point(problem, differentiated=True).bare()
-            return point, self.stepper.blank(problem), problem.breakpoints
+            point = self.driver.first_point(problem, differentiated=True).bare()
+            return point, self.driver.blank(problem), problem.breakpoints
 
         return vary(self.batch.map(one)(self.problem(inputs)), self.axes)
 
     def next_breakpoint(self, index: Array, point: Point) -> Array:
-        return self.batch.map(self.stepper.next_breakpoint, 0, None)(self.fixed, point, index)
+        return self.batch.map(self.driver.next_breakpoint, 0, None)(self.fixed, point, index)
 
     def step(self, inputs: Leaves, index: Array, point: Point, limit: Array) -> PyTree:
         """The point after step `index` and what it adds to each buffer; and to which rows."""
 
         def one(problem: Problem, tape: Tape, point: Point, limit: Array) -> PyTree:
             # An idle member takes an empty step from its start, which is sure to be finite.
-            active, idle = index < tape.steps, self.stepper.first_point(problem, True).bare()
-            end = self.stepper.end_of(point, index, limit, tape)
+            active, idle = index < tape.steps, self.driver.first_point(problem, True).bare()
+            end = limit if self.driver.in_lockstep else tape.end(index, point.elapsed, limit)
             start, end, limit = _either(
                 active, (point, end, limit), (idle, idle.elapsed, idle.elapsed)
             )
-            taken = self.stepper.advance(problem, start, end, limit, tape.firing(index, point))
-            entries = self.stepper.to_save(problem, index, taken)
+            taken = self.driver.advance(problem, start, end, limit, tape.read(index, point))
+            entries = self.driver.entries(problem, index, taken)
             values = [jnp.where(active & entry.wanted, entry.value, 0) for entry in entries]
             return (_either(active, taken.after, point), values), [e.slot for e in entries]
 
-        if len(self.read) == len(self.inputs) and not self.stepper.equation.has_events:
+        if len(self.read) == len(self.inputs) and not self.driver.equation.has_events:
             point, limit = point.pinned(), lax.stop_gradient(limit)
         return self.batch.map(one, 0, 0, 0)(self.problem(inputs), self.tape, point, limit)
 
@@ -132,7 +133,7 @@ class _Run:
             point, saved = _bounded_loop(take, self.count, self.tape.blocks.steps, (point, saved))
         else:
             point, saved = lax.fori_loop(jnp.int32(0), self.count, take, (point, saved))
-        return self.stepper.values(point, saved)
+        return self.driver.values(point, saved)
 
     def push(self, tangents: list[Array], bounded: bool) -> Values:
         given = dict(zip(self.inputs, tangents, strict=True))
@@ -140,6 +141,7 @@ class _Run:
 
     def push_sensitivities(self, tangents: list[Array]) -> Values:
         given = dict(zip(self.inputs, tangents, strict=True))
+        assert self.tape.sensitivities is not None
         return sensitivity.push(self.batch, self.leaves, self.tape.sensitivities, given)
 
     def pull_sensitivities(self, cotangents: list[Array]) -> list[Array]:
@@ -158,7 +160,7 @@ class _Run:
         """
         blocks, each, zero = self.tape.blocks, self.batch.each, jnp.int32(0)
         (first, blank, breakpoints), from_start = jax.vjp(self.start, self.inputs)
-        values, from_end = jax.vjp(self.stepper.values, first, blank)
+        values, from_end = jax.vjp(self.driver.values, first, blank)
         of_end, of_saved = from_end(jax.tree.unflatten(jax.tree.structure(values), cotangents))
 
         def retake(

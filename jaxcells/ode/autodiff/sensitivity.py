@@ -16,20 +16,23 @@ from jaxcells._jax.slopes import times
 from jaxcells.core.placement import is_complex, vary, varying_axes
 from jaxcells.ode.autodiff.batching import Batch
 from jaxcells.ode.autodiff.probe import OWN_PROBE_UP_TO
+from jaxcells.ode.control.adaptive import Adaptive
+from jaxcells.ode.driver import Driver
 from jaxcells.ode.problem import Problem
-from jaxcells.ode.stepping.adaptive import Adaptive
-from jaxcells.ode.stepping.stepper import Stepper, Values
+from jaxcells.ode.saving import Segments
+from jaxcells.ode.step import Values
 
 
-def inputs_with_probes(stepper: Stepper, problem: Problem, perturbed: Problem) -> int:
+def inputs_with_probes(driver: Driver, problem: Problem, perturbed: Problem) -> int:
     """How many entries `perturbed` flags, if the probes give their exact derivatives; else 0."""
     pairs = zip(*map(jax.tree.leaves, (problem, perturbed)), strict=True)
     inputs = [leaf for leaf, flag in pairs if flag]
     exact = (
-        type(stepper) is Adaptive
+        isinstance(driver.control, Adaptive)
+        and not (isinstance(driver.saver, Segments) and driver.saver.from_start)
         and not any(jax.tree.leaves(perturbed.mass))
         and not any(map(is_complex, inputs))
-        and "custom_vjp_call" not in stepper.equation.rhs.primitives
+        and "custom_vjp_call" not in driver.equation.rhs.primitives
     )
     count = sum(leaf.size for leaf in inputs)
     return count if exact and count <= OWN_PROBE_UP_TO else 0

@@ -2,16 +2,15 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.core.types import DType
+from jaxcells.ode.events.locate import Firing
 from jaxcells.ode.indexing import put, row, rows_of
-from jaxcells.ode.stepping.locate import Firing
-from jaxcells.ode.stepping.stepper import Point
+from jaxcells.ode.step import Choices, Point, Values
 
 _SHORT = 128
 # A tape has room for every step that is allowed, used or not, and a sequence keeps one for each of
@@ -64,16 +63,19 @@ class Tape:
     steps: Array  # 0 if the solve failed
     sizes: Array
     points: Point
-    firings: Any  # by the number of effects so far: a step, and the event that cut it short
-    sensitivities: Any = None  # of the values; see `sensitivity`
+    # By the number of effects so far: a step, and the event that cut it short.
+    firings: tuple[Array, Firing] | None
+    choices: Array | None  # the method's
+    sensitivities: Values | None = None  # of the values; see `sensitivity`
 
     @classmethod
-    def blank(cls, blocks: Blocks, point: Point, firings: int = 0) -> "Tape":
+    def blank(cls, blocks: Blocks, point: Point, firings: int, chooses: bool) -> "Tape":
         """A tape for points like this one. Each buffer has a spare row for a finished solve."""
         sizes = jnp.zeros_like(point.elapsed, jnp.uint16, shape=blocks.steps + 1)
         zero, none = point.elapsed, jnp.int32(0)
         log = rows_of((none, Firing(none, zero, zero > 0, zero)), firings + 1) if firings else None
-        return cls(blocks, none, sizes, rows_of(point.bare(), blocks.count + 1), log)
+        choices = sizes.astype(jnp.int32) if chooses else None
+        return cls(blocks, none, sizes, rows_of(point.bare(), blocks.count + 1), log, choices)
 
     @staticmethod
     def rounded(size: Array) -> Array:
@@ -81,22 +83,24 @@ class Tape:
         return _unpacked(_packed(size), size.dtype)
 
     def write(
-        self, index: Array, point: Point, size: Array, lands: Any, firing: Any = None
+        self, index: Array, point: Point, size: Array, lands: Array, choices: Choices
     ) -> "Tape":
         """Record an attempt at step `index`. What is not to be kept is overwritten later."""
-        sizes = put(self.sizes, index, jnp.where(lands, _LANDS, _packed(size)))
-        points = put(self.points, self.blocks.before(index), point.bare())
-        firings = self.firings and put(self.firings, _effects(point), (index, firing))
-        return dataclasses.replace(self, sizes=sizes, points=points, firings=firings)
-
-    def firing(self, index: Array, point: Point) -> Firing | None:
-        """What cut step `index` short, which starts from `point`; None if there are no events."""
-        if self.firings is None:
-            return None
-        step, firing = row(self.firings, _effects(point))
-        return firing._replace(
-            which=jnp.where((step == index) & (index < self.steps), firing.which, -1)
+        return dataclasses.replace(
+            self,
+            sizes=put(self.sizes, index, jnp.where(lands, _LANDS, _packed(size))),
+            points=put(self.points, self.blocks.before(index), point.bare()),
+            firings=self.firings and put(self.firings, _effects(point), (index, choices.firing)),
+            choices=put(self.choices, index, choices.method),
         )
+
+    def read(self, index: Array, point: Point) -> Choices:
+        """What was decided for step `index`, which starts from `point`."""
+        if self.firings is None:
+            return Choices(row(self.choices, index))
+        step, firing = row(self.firings, _effects(point))
+        which = jnp.where((step == index) & (index < self.steps), firing.which, -1)
+        return Choices(row(self.choices, index), firing._replace(which=which))
 
     def end(self, index: Array, start: Array, limit: Array) -> Array:
         """Where step `index` ended. It has no tangent."""
@@ -106,6 +110,7 @@ class Tape:
 
 
 def _effects(point: Point) -> Array:
+    assert point.tally is not None
     return point.tally.effects.sum().astype(jnp.int32)
 
 

@@ -2,13 +2,17 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxcells.core.types import PyTree
 from jaxcells.ode.system import StageSolver, System
+
+# What a method keeps from one step to the next. A replay has none, and gives None.
+MethodState: TypeAlias = PyTree
 
 
 class Step(NamedTuple):
@@ -17,7 +21,8 @@ class Step(NamedTuple):
     increment: Array
     error: Array
     dense: Array  # the coefficients of the dense output
-    slope: Array | None = None  # f at the end, from a method that gets it for free
+    evaluations: Array | int  # of f, in the stages
+    state: MethodState = None
     solve: StageSolver | None = None  # `system.solver` at the scale hγ, from an implicit method
 
 
@@ -30,11 +35,24 @@ class Method(ABC):
     dense_rows: ClassVar[int]  # the number of rows in `Step.dense`
     implicit: ClassVar[bool]  # uses the Jacobian, and so can take a mass matrix
     gamma: ClassVar[float] = 0.0  # the scale of an implicit method's matrix is hγ
-    fsal: ClassVar[bool] = False  # first same as last: a step ends with the next one's slope
+    chooses: ClassVar[bool] = False  # whether `choose` gives anything
+
+    def first_state(self, slope: Array, unbroken: bool) -> MethodState:
+        """That at the start, where f is `slope`. If `unbroken`, f goes on from step to step."""
+        return None
+
+    def choose(self, state: MethodState, size: Array) -> Array | None:
+        """An int32 that decides how to take a step of this size, such as its number of stages.
+
+        It goes on the tape, so that a replay takes the very same step without the state.
+        """
+        return None
 
     @abstractmethod
-    def step(self, system: System, t: Array, h: Array, y: Array, slope: Array | None) -> Step:
-        """Step from `t` to `t + h`, where `h` may be negative or 0. `slope` is f(t, y) or None."""
+    def step(
+        self, system: System, t: Array, h: Array, y: Array, state: MethodState, choice: Array | None
+    ) -> Step:
+        """Step from `t` to `t + h`, where `h` may be negative or 0."""
 
 
 def combine(weights: ArrayLike, stages: list[Array]) -> Array:

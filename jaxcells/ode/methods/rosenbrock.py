@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax import loops
-from jaxcells.ode.methods.base import Method, Step
+from jaxcells.ode.methods.base import Method, MethodState, Step
 from jaxcells.ode.system import System
 
 Row: TypeAlias = tuple[float, ...]
@@ -43,7 +43,9 @@ class Rosenbrock(Method):
     def __init_subclass__(cls) -> None:
         cls.gamma = cls.tableau.gamma
 
-    def step(self, system: System, t: Array, h: Array, y: Array, slope: Array | None) -> Step:
+    def step(
+        self, system: System, t: Array, h: Array, y: Array, state: MethodState, choice: Array | None
+    ) -> Step:
         table = self.tableau
         count = len(table.c)
         f, dfdt = system.with_dfdt(t, y)
@@ -65,7 +67,7 @@ class Rosenbrock(Method):
             jnp.asarray(weights, y.dtype) @ stages
             for weights in (table.b, table.error, *table.dense)
         )
-        return Step(increment, error, jnp.stack(dense), solve=solve)
+        return Step(increment, error, jnp.stack(dense), count, solve=solve)
 
 
 def _square(rows: tuple[Row, ...]) -> np.ndarray:

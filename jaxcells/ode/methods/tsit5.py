@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells.ode.methods.base import Method, Step, combine
+from jaxcells.ode.methods.base import Method, MethodState, Step, combine
 from jaxcells.ode.system import System
 
 _A = (
@@ -76,12 +76,18 @@ class Tsit5(Method):
     error_order = 5
     dense_rows = 3
     implicit = False
-    fsal = True
 
-    def step(self, system: System, t: Array, h: Array, y: Array, slope: Array | None) -> Step:
-        stages = [system.rhs(t, y) if slope is None else slope]
+    def first_state(self, slope: Array, unbroken: bool) -> MethodState:
+        """f at the start of the next step, since first is same as last."""
+        return slope if unbroken else None
+
+    def step(
+        self, system: System, t: Array, h: Array, y: Array, state: MethodState, choice: Array | None
+    ) -> Step:
+        stages = [system.rhs(t, y) if state is None else state]
         for c, row in zip(_C, _A, strict=True):
             increment = h * combine(row, stages)
             stages.append(system.rhs(t + c * h, y + increment))
         dense = h * jnp.stack([combine(row, stages) for row in _DENSE])
-        return Step(increment, h * combine(_ERROR, stages), dense, stages[-1])
+        evaluations, state = (7, None) if state is None else (6, stages[-1])
+        return Step(increment, h * combine(_ERROR, stages), dense, evaluations, state)

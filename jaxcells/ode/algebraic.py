@@ -11,6 +11,7 @@ from jaxcells.core.placement import vary, varying_axes
 from jaxcells.linalg.factor import factor
 from jaxcells.linalg.jacobian import matrix_of
 from jaxcells.ode.problem import Problem
+from jaxcells.ode.status import Reason
 from jaxcells.ode.system import System
 
 _MOST_ITERATIONS = 60
@@ -19,6 +20,15 @@ _MOST_ITERATIONS = 60
 def correction(system: System, t: Array, y: Array) -> Array:
     """The Newton step towards the algebraic equations that leaves M y as it is."""
     return system.solver(t, y, jnp.zeros_like(t))(system.rhs(t, y), jnp.zeros_like(y))
+
+
+def check_start(system: System, problem: Problem) -> Array:
+    """Why a DAE cannot start from `y0`, or `Reason.RUNNING`."""
+    gap = correction(system, problem.origin, problem.y0)
+    # The slack admits a start that an earlier solve, at the same tolerance, ended on.
+    near = problem.error_size(gap, jnp.abs(problem.y0)) <= 10
+    reason = jnp.where(near, jnp.int32(Reason.RUNNING), Reason.INCONSISTENT.value)
+    return jnp.where(jnp.isfinite(gap).all(), reason, Reason.SINGULAR.value)
 
 
 def consistent(system: System, t: Array, y: Array, tolerance: Array) -> Array:

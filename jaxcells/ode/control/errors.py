@@ -1,14 +1,18 @@
 """The errors of a step that the method's own estimate does not see."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.unvmap import where_needed
+from jaxcells.ode import dense
+from jaxcells.ode.control.shift import tangent_of
+from jaxcells.ode.indexing import count_up_to, row, rows_of
 from jaxcells.ode.methods.base import Step
-from jaxcells.ode.problem import Problem
-from jaxcells.ode.stepping import dense
+from jaxcells.ode.problem import Problem, resolved_size
+from jaxcells.ode.step import Taken
 from jaxcells.ode.system import System
 
 
@@ -16,12 +20,31 @@ class Errors(NamedTuple):
     """Estimates of a step's errors: vectors like the state, or their sizes."""
 
     end: Array
-    y: Any  # the state that `end` is the error of
+    y: Array | None  # the state that `end` is the error of
     within: Array | None  # of the dense output, at a few points; None if there is no need
-    read: Any = None  # magnitudes that this error may be relative to
+    read: Array | None = None  # magnitudes that this error may be relative to
 
 
 def of_dense_output(
+    problem: Problem, system: System, taken: Taken, gamma: float, always: bool
+) -> tuple[Array, Array]:
+    """`Errors.within` and `read` of a stiff step: if it holds a save, or `always`."""
+    start, end, y = taken.before.elapsed, taken.end, taken.before.y
+    margin = resolved_size(start)
+    slot = jnp.minimum(count_up_to(problem.saves, start + margin), len(problem.saves) - 1)
+    saves = row(problem.saves, slot) < end
+
+    def measure() -> tuple[Array, Array]:
+        # Any save time may have a tangent if the last one has.
+        lag = saves * problem.direction * tangent_of(problem.breakpoints[-1] - start)
+        t, h = problem.time(start), problem.direction * (end - start)
+        return defects(system, t, h, y, taken.step, gamma, lag, problem.rtol)
+
+    read = (saves | always) & (end - start > margin)
+    return where_needed(read, measure, (rows_of(y, 2), rows_of(y, 3)))
+
+
+def defects(
     system: System,
     t: Array,
     h: Array,
@@ -48,19 +71,20 @@ def of_dense_output(
         value, slope = jax.jvp(curve, (theta,), (jnp.ones_like(theta),))
         return solve(system.rhs(t + theta * h, value), -gamma * slope), value
 
-    defects, values = jax.lax.map(at, jnp.array([0.3, 0.8], h.dtype))
+    found, values = jax.lax.map(at, jnp.array([0.3, 0.8], h.dtype))
     # Each derivative in time magnifies the polynomial's rounding by 1/h. Shorter steps are no cure.
     rounding = 1e3 * jnp.finfo(y.dtype).eps * jnp.exp(3 * lag / jax.lax.stop_gradient(h)) * y
-    return defects, jnp.concatenate([values, rounding[None] / rtol])
+    return found, jnp.concatenate([values, rounding[None] / rtol])
 
 
-def of_jacobian(problem: Problem, system: System, t: Array, y: Array, step: Step) -> Array:
-    """The part of the increment that a Jacobian far stiffer than f has swallowed.
+def of_jacobian(problem: Problem, system: System, taken: Taken) -> Array:
+    """The size of the part of the increment that is lost to a Jacobian far stiffer than f.
 
     Such a Jacobian damps the error estimate along with the step, so the state stands still with no
     sign. Here a difference of f stands in for J u, u being the increment: with the true Jacobian,
     (M − hγJ)⁻¹ (M u − hγ J u) is u again, and with one k times too stiff it is u / k.
     """
+    t, y, step = problem.time(taken.before.elapsed), taken.before.y, taken.step
     assert step.solve is not None
     u, tolerance = step.increment, problem.tolerance(jnp.abs(y))
     reach = jnp.max(jnp.abs(u) / (jnp.abs(y) + problem.atol))
@@ -68,4 +92,5 @@ def of_jacobian(problem: Problem, system: System, t: Array, y: Array, step: Step
     near, far = jax.lax.map(lambda y: system.rhs(t, y), jnp.stack([y, y + delta * u]))
     lost = jnp.abs(u) * (jnp.abs(u / step.solve((near - far) / delta, u)) - 2)
     # The method's estimate does see an increment of many tolerances that is wrong.
-    return jnp.where((lost > 0) & (jnp.abs(u) < 100 * tolerance), lost, 0)
+    lost = jnp.where((lost > 0) & (jnp.abs(u) < 100 * tolerance), lost, 0)
+    return problem.error_size(jax.lax.stop_gradient(lost), jnp.abs(y))

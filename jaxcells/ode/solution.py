@@ -1,21 +1,31 @@
-"""The result of a solve with events or dense output."""
+"""The result of a solve."""
 
 import dataclasses
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.checks import checked_array
 from jaxcells.core.mapping import over_axes
 from jaxcells.core.placement import select
 from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.ravel import Layout
-from jaxcells.ode.events import EventRecord
-from jaxcells.ode.status import Stats, Status
-from jaxcells.ode.stepping import dense
+from jaxcells.ode import dense
+from jaxcells.ode.events.declared import EventRecord
+from jaxcells.ode.status import Cause, Status, explanation
+
+
+class Stats(NamedTuple):
+    """The numbers of accepted and rejected steps, and of evaluations of f in their stages."""
+
+    accepted: Array
+    rejected: Array
+    evaluations: Array | None = None  # None in a solution stored by 0.2.0 or earlier
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +43,7 @@ class DenseOutput:
     y_end: Array
 
     def evaluate(self, t: Any) -> PyTree:
-        """See `ExtendedSolution.evaluate`."""
+        """See `Solution.evaluate`."""
         t = checked_array("evaluate", "t", t, "iuf", np.shape(t))
         if isinstance(t, jax.Array):
             parts = t.astype(self.end.dtype), jnp.zeros(t.shape, self.end.dtype)
@@ -72,18 +82,19 @@ def as_state(layout: Layout, dtypes: tuple[DType, ...], vectors: Array) -> PyTre
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class ExtendedSolution:
-    """The result of `solve` with `events` or `dense`.
+class Solution:
+    """The result of `solve`.
 
     Attributes:
         ts: The save times.
         ys: The structure of `y0`, with a leading axis along `ts`. NaN where not reached.
         status: A value of `Status`, as an integer array.
-        stats: `stats.accepted` and `stats.rejected` count the steps.
+        stats: `stats.accepted` and `stats.rejected` count the steps, and `stats.evaluations`
+            the evaluations of `f` in their stages, which leaves out Jacobians.
         events: A record for each of `events`, with `count`, the times `ts`, and the states `ys`
             before the effect. Rows past `count` are NaN.
         t_end: Where the solve ended.
-        y_end: The state there, after any effect.
+        y_end: The state there, after any effect. On a failure, the last that was accepted.
 
     Example:
         >>> sol = jc.solve(lambda t, y, k: -k * y, 1.0, [0, 2], 1.0, method=jc.Tsit5(), dense=True)
@@ -99,11 +110,28 @@ class ExtendedSolution:
     t_end: Array
     y_end: PyTree
     _dense: DenseOutput | None = dataclasses.field(default=None, repr=False)
+    _cause: Cause | None = dataclasses.field(default=None, repr=False)
 
     @property
     def ok(self) -> Array:
         """Whether the solve reached its end, or a terminal event."""
         return (self.status == Status.SUCCESS.value) | (self.status == Status.EVENT.value)
+
+    def explain(self) -> str:
+        """The text of the `SolveError`: in a batch, a line for each member that failed.
+
+        It is empty if nothing failed. Call it outside `jit` and `vmap`.
+        """
+        cause = self._cause or Cause(self.status, 0 * self.status, self.status >= 0)
+        parts = self.ok, (cause, self.t_end, self.stats.accepted, self.stats.rejected)
+        if concrete_or_none(self.status) is None:
+            raise TypeError("explain: expected a concrete solution, got a traced one. Return it.")
+        ok, parts = jax.tree.map(concrete_or_none, parts)
+        return "\n".join(
+            f"member {', '.join(map(str, index))}: " * bool(ok.ndim)
+            + explanation(*jax.tree.map(operator.itemgetter(tuple(index)), parts))
+            for index in np.argwhere(~ok)
+        )
 
     def evaluate(self, t: Any) -> PyTree:
         """The state at a time, or at an array of times; NaN outside the part that was solved.

@@ -17,10 +17,13 @@ from jax import Array
 from jaxcells._jax.switches import Reading
 from jaxcells._jax.unvmap import where_needed
 from jaxcells.core.placement import vary, varying_axes
+from jaxcells.ode import algebraic
+from jaxcells.ode.control.shift import tangent_of
+from jaxcells.ode.equation import Equation
 from jaxcells.ode.indexing import put, row, rows_of
+from jaxcells.ode.methods.base import Method
 from jaxcells.ode.problem import Problem
-from jaxcells.ode.stepping import algebraic
-from jaxcells.ode.stepping.shift import tangent_of
+from jaxcells.ode.step import Taken
 
 Place: TypeAlias = tuple[Array, Array]  # t and y
 
@@ -30,7 +33,7 @@ _ROOM = 2**20  # for the vectors f⁻ − f⁺ of one step
 class Switched(NamedTuple):
     """A problem whose f has switches."""
 
-    equation: Any
+    equation: Equation
     problem: Problem
 
     def read(self, place: Place, forced: Array | None = None) -> Reading:
@@ -55,6 +58,17 @@ class Switched(NamedTuple):
     def frozen(self) -> "Switched":
         """The same with no tangents."""
         return self._replace(problem=jax.lax.stop_gradient(self.problem))
+
+
+def across_switches(equation: Equation, method: Method, problem: Problem, taken: Taken) -> Taken:
+    """The step, with the tangent that the switches which it has flipped add."""
+    switched, (before, after, step, *_) = Switched(equation, problem), taken
+    term, jump = saltation(switched, *(switched.place(p.elapsed, p.y) for p in (before, after)))
+    if not method.implicit:  # Its own estimate sees as little as 1% of a jump.
+        lost = jax.lax.stop_gradient((after.elapsed - before.elapsed) * jump / 4)
+        lost = jnp.where(jax.lax.stop_gradient(step.error) < 0, -lost, lost)
+        step = step._replace(error=step.error + lost)
+    return taken._replace(after=after._replace(y=after.y + term), step=step)
 
 
 def saltation(switched: Switched, start: Place, end: Place) -> tuple[Array, Array]:
@@ -121,12 +135,17 @@ def _newton(gap: Callable[[Array], Array], _: Array, theta: Array) -> Array:
     return jnp.where(jnp.isfinite(value / slope), jnp.clip(theta - value / slope, 0, 1), theta)
 
 
-def slides(switched: Switched, start: Place, ahead: Place) -> Array:
-    """Whether a switch lies between two places, and the flow on both sides pushes towards it.
+def slides(equation: Equation, method: Method, problem: Problem, taken: Taken) -> Array:
+    """Whether an Euler step meets a switch, and the flow on both sides pushes towards it.
 
     The steps then chatter along it, and their derivative means nothing.
     """
-    switched, ends = switched.frozen(), jax.lax.stop_gradient(_stacked(start, ahead))
+    switched, solve = Switched(equation, problem).frozen(), taken.step.solve
+    t, y = switched.place(taken.before.elapsed, taken.before.y)
+    h = problem.direction * (taken.after.elapsed - taken.before.elapsed)
+    slope = switched.read((t, y)).value
+    euler = h * slope if solve is None else solve(slope, 0 * y) / method.gamma
+    ends = jax.lax.stop_gradient(_stacked((t, y), (t + h, y + euler)))
     _, levels, modes = jax.lax.map(switched.read, ends)
     flips = modes[0] != modes[1]
 
@@ -138,7 +157,8 @@ def slides(switched: Switched, start: Place, ahead: Place) -> Array:
         shares = speeds * (ends[0][1] - ends[0][0]) / row(change, which)
         return (shares[0] > 1e-3) & (shares[1] < -1e-3)
 
-    return where_needed(flips.any(), both_push_in, flips.any() & False)
+    uncut = taken.after.elapsed == taken.end
+    return where_needed(flips.any(), both_push_in, flips.any() & False) & uncut
 
 
 def _stacked(start: Place, end: Place) -> Place:

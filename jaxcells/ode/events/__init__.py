@@ -1,0 +1,1 @@
+"""What interrupts a smooth solution: events, jumps, and switches in f."""

@@ -1,0 +1,79 @@
+"""The set-up that `solve` and `steady_state` share: from a user's arguments to a `Problem`."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcells.core.placement import common_dtype, real_dtype, vary, varying_axes, widened
+from jaxcells.core.types import DType, PyTree
+from jaxcells.linalg.ravel import Layout
+from jaxcells.ode import options
+from jaxcells.ode.equation import Equation
+from jaxcells.ode.events.declared import Event, Jumps
+from jaxcells.ode.mass import Mass
+from jaxcells.ode.matrices import checked_mass, checked_sparsity
+from jaxcells.ode.options import Options
+from jaxcells.ode.problem import Problem
+from jaxcells.ode.times import Times
+from jaxcells.ode.tracing import trace_equation, with_sparsity
+
+
+class Inputs(NamedTuple):
+    """The arrays that a user gave, other than times: checked, but not yet converted."""
+
+    y0: PyTree
+    constants: tuple[Array, ...]
+    mass: Array | Mass | None
+    rtol: ArrayLike
+    atol: PyTree
+    dt0: ArrayLike | None
+
+    def problem(self, equation: Equation, times: Times) -> Problem:
+        """All of it on real vectors. This is for a compiled call, where it costs no dispatch."""
+        layout, dtype = Layout.of(self.y0), working_dtype(self.y0)
+        rtol, atol, dt0 = jax.lax.stop_gradient((self.rtol, self.atol, self.dt0))
+        problem = Problem(
+            y0=layout.ravel(self.y0, dtype),
+            constants=(),
+            mass=None if self.mass is None else Mass.of(self.mass, dtype, equation.sparsity),
+            rtol=jnp.maximum(jnp.asarray(rtol, dtype), options.smallest_rtol(dtype)),
+            atol=options.atol_vector(atol, layout, dtype),
+            dt0=None if dt0 is None else jnp.abs(jnp.asarray(dt0, dtype)),
+            **times._asdict(),
+        )
+        problem = vary(problem, varying_axes((problem, self.constants)))
+        return problem._replace(constants=self.constants)
+
+
+def working_dtype(y0: PyTree) -> DType:
+    """That of the arithmetic: real, and at least float32."""
+    return widened(real_dtype(common_dtype(y0)))
+
+
+def set_up(
+    owner: str,
+    f: Callable[..., PyTree],
+    y0: PyTree,
+    args: PyTree,
+    given: Options,
+    times: Times,
+    events: Sequence[Event | Jumps] = (),
+    *,
+    needs_jacobian: bool,
+) -> tuple[Equation, Inputs]:
+    """Check the options that depend on the state, and trace the functions."""
+    options.check_function(f)
+    layout, dtype = Layout.of(y0), working_dtype(y0)
+    options.check_tolerances(given.rtol, given.atol, dtype, adaptive=given.fixed_steps is None)
+    sparsity = checked_sparsity(owner, given.jac_sparsity, layout.size, dtype, needs_jacobian)
+    mass = checked_mass(given.mass_matrix, layout, sparsity)
+    inputs = Inputs(y0, (), mass, given.rtol, given.atol, given.dt0)
+    axes, implicit = varying_axes((inputs, times)), given.method.implicit
+    equation, constants = trace_equation(f, given.jac, args, layout, dtype, axes, implicit, events)
+    if needs_jacobian:
+        equation = with_sparsity(equation, constants, sparsity, layout.size, dtype)
+    return equation, inputs._replace(constants=constants)

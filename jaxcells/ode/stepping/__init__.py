@@ -1,1 +1,0 @@
-"""Taking steps: the loops, step control and dense output."""
