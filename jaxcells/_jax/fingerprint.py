@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxcells._jax.arguments import replaced
-from jaxcells._jax.jaxprs import CUSTOM_RULES, bind, is_jaxpr, opened
+from jaxcells._jax.jaxprs import CUSTOM_RULES, bind, inputs_of, is_jaxpr, opened
 from jaxcells._jax.values import is_inexact
 
 _DEEPEST_RULE = 4
@@ -27,7 +27,7 @@ def fingerprint(jaxpr: Any, rules: tuple[Hashable, ...] = ()) -> Hashable:
             return var.aval, np.asarray(var.val).tobytes()
         return var.aval, names.setdefault(var, len(names))
 
-    inputs = tuple(map(atom, (*jaxpr.constvars, *jaxpr.invars)))
+    inputs = tuple(map(atom, inputs_of(jaxpr)))
     equations = tuple(
         (eqn.primitive, tuple(map(atom, (*eqn.invars, *eqn.outvars))), parameters(eqn, rules))
         for eqn in jaxpr.eqns

@@ -2,15 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
+import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
 Rule: TypeAlias = Callable[..., Sequence[Array]]  # rule(interpreter, eqn, *args)
+Value = TypeVar("Value")
 
+# These mean their one body, derivatives included. The custom rules have only its value.
+CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "SearchSorted")
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 
@@ -19,12 +25,49 @@ def opened(jaxpr: Any) -> Any:
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
-def is_jaxpr(value: Any) -> bool:
+def is_jaxpr(value: object) -> bool:
     """Whether a parameter of an equation is a jaxpr, open or closed."""
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def inputs_of(jaxpr: AnyJaxpr) -> list[Var]:
+    """The variables of its constants, and then of its arguments."""
+    return [*opened(jaxpr).constvars, *opened(jaxpr).invars]
+
+
+def type_of(var: Var | Literal) -> ShapedArray:
+    """The shape, dtype and sharding of a variable."""
+    return cast(ShapedArray, var.aval)
+
+
+def atom(var: Var | Literal) -> Hashable:
+    """A variable, or a key by which equal literals are one."""
+    return (var.aval, np.asarray(var.val).tobytes()) if isinstance(var, Literal) else var
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    """The name of its primitive. From jax 0.12, some are classes behind one common primitive."""
+    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+
+
+def bodies(eqn: JaxprEqn) -> list[AnyJaxpr]:
+    """The jaxprs inside an equation. For such a class, the one that it stands for."""
+    if "_prim" in eqn.params:
+        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+        return [jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))]
+    groups = (value if isinstance(value, tuple) else [value] for value in eqn.params.values())
+    return [value for group in groups for value in group if is_jaxpr(value)]
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's arguments are the same in every step, and how many are carried."""
+    if "ft_in" in eqn.params:  # from jax 0.11
+        shared, carried, _ = map(len, eqn.params["ft_in"].unpack())
+        return shared, carried
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
     """Every equation, at any depth."""
     for eqn in opened(jaxpr).eqns:
         yield eqn
@@ -32,30 +75,29 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
-def primitives(jaxpr: Any) -> frozenset[str]:
+def primitives(jaxpr: AnyJaxpr) -> frozenset[str]:
     """The name of every primitive, at any depth."""
-    return frozenset(eqn.primitive.name for eqn in equations(jaxpr))
+    return frozenset(map(name_of, equations(jaxpr)))
 
 
-def reads(jaxpr: Any) -> list[bool]:
-    """For each argument, whether an equation or a result names it."""
-    jaxpr = opened(jaxpr)
-    named = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
-    return [id(var) in named for var in jaxpr.invars]
+def walk(
+    jaxpr: AnyJaxpr,
+    inputs: Sequence[Value],
+    apply: Callable[[JaxprEqn, list[Value]], Sequence[Value]],
+    literal: Callable[[Literal], Value],
+) -> list[Value]:
+    """The results of a jaxpr, in values of any kind. `apply` gives those of one equation."""
+    values = dict(zip(inputs_of(jaxpr), inputs, strict=True))
+
+    def read(var: Var | Literal) -> Value:
+        return literal(var) if isinstance(var, Literal) else values[var]
+
+    for eqn in opened(jaxpr).eqns:
+        values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
+    return list(map(read, opened(jaxpr).outvars))
 
 
-def is_search(eqn: Any) -> bool:
-    """Whether an equation is `searchsorted` as one primitive, which it is from jax 0.12."""
-    return type(eqn.params.get("_prim")).__name__ == "SearchSorted"
-
-
-def expanded(eqn: Any) -> Any:
-    """The jaxpr that such a primitive stands for."""
-    expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
-    return jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))
-
-
-def bind(eqn: Any, *args: Array, params: dict[str, Any] | None = None) -> Sequence[Array]:
+def bind(eqn: JaxprEqn, *args: Array, params: dict[str, Any] | None = None) -> Sequence[Array]:
     """Apply an equation's primitive, with its own parameters unless others are given."""
     params = eqn.primitive.get_bind_params(eqn.params if params is None else params)
     results = eqn.primitive.bind(*args, **params)
@@ -73,29 +115,21 @@ class Interpreter:
     rules: Mapping[str, Rule]
     moved: Callable[[Any], Any] | None = None
 
-    def evaluate(self, jaxpr: Any, *args: Array) -> list[Array]:
+    def evaluate(self, jaxpr: AnyJaxpr, *args: Array) -> list[Array]:
         """The results, for the values of the jaxpr's constants and then of its arguments."""
-        jaxpr = opened(jaxpr)
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), args, strict=True))
+        return walk(jaxpr, args, lambda eqn, args: self.apply(eqn, *args), lambda var: var.val)
 
-        def read(var: Any) -> Any:
-            return var.val if isinstance(var, Literal) else values[var]
-
-        for eqn in jaxpr.eqns:
-            values.update(zip(eqn.outvars, self.apply(eqn, *map(read, eqn.invars)), strict=True))
-        return list(map(read, jaxpr.outvars))
-
-    def call(self, closed: Any, *args: Array) -> list[Array]:
+    def call(self, closed: AnyJaxpr, *args: Array) -> list[Array]:
         """The results of a jaxpr that holds its constants."""
         return self.evaluate(closed, *getattr(closed, "consts", ()), *args)
 
-    def apply(self, eqn: Any, *args: Array) -> Sequence[Array]:
+    def apply(self, eqn: JaxprEqn, *args: Array) -> Sequence[Array]:
         """The results of one equation."""
         if rule := self.rules.get(eqn.primitive.name):
             return rule(self, eqn, *args)
         return self.default(eqn, *args)
 
-    def default(self, eqn: Any, *args: Array) -> Sequence[Array]:
+    def default(self, eqn: JaxprEqn, *args: Array) -> Sequence[Array]:
         """The results of one equation, with the rules applied only inside it."""
         inside = (primitives(inner) & self.rules.keys() for inner in jaxprs_in_params(eqn.params))
         if not self.moved and (eqn.primitive.name in CUSTOM_RULES or not any(inside)):

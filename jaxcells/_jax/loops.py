@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.extend.source_info_util import current_name_stack, user_context
 from jax.sharding import AbstractMesh, Sharding, get_abstract_mesh
 
-from jaxcells._jax.jaxprs import Interpreter, bind
+from jaxcells._jax.jaxprs import Interpreter, bind, scan_counts
 from jaxcells._jax.values import PyTree
 
 Body = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
@@ -86,11 +86,7 @@ class _Hoisting(Interpreter):
         return results
 
     def nested(self, eqn: core.JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
-        params = eqn.params
-        if "ft_in" in params:  # from jax 0.11
-            shared, carried, _ = map(len, params["ft_in"].unpack())
-        else:
-            shared, carried = params["num_consts"], params["num_carry"]
+        params, (shared, carried) = eqn.params, scan_counts(eqn)
         consts, rest = args[:shared], list(args[shared:])
 
         def body(carry: list[Array], x: list[Array]) -> tuple[list[Array], list[Array]]:

@@ -6,6 +6,7 @@ function whose globals have changed is never mistaken for its former self.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -15,7 +16,7 @@ from jax import Array
 from jaxcells._jax.fingerprint import fingerprint
 from jaxcells._jax.graph import Graph
 from jaxcells._jax.jaxprs import Interpreter, Rule, opened, primitives
-from jaxcells._jax.knots import Knots, knots_of
+from jaxcells._jax.knots import Lookup, knots_of
 from jaxcells._jax.meshes import on_this_mesh
 from jaxcells._jax.simplify import simplified
 from jaxcells._jax.switches import Reading, Switches
@@ -23,6 +24,9 @@ from jaxcells._jax.traits import Traits
 from jaxcells._jax.values import PyTree, explicit_mesh
 
 Rules: TypeAlias = Mapping[str, Rule]
+
+# Every eager solve traces its function again, but need not read it again.
+_graphs = weakref.WeakKeyDictionary["Program", Graph]()
 
 
 class Program:
@@ -47,9 +51,16 @@ class Program:
         self._hash = hash(self._key)
 
     @functools.cached_property
+    def graph(self) -> Graph:
+        """Its operations. The inputs are labelled by position in the pool, and then "t" and "y"."""
+        if (graph := _graphs.get(self)) is None:
+            graph = _graphs[self] = Graph(self._jaxpr, [*self.uses, "t", "y"])
+        return graph
+
+    @functools.cached_property
     def traits(self) -> Traits:
         """What the function does with `t` and `y`."""
-        return Traits.of(self._jaxpr)
+        return Traits.of(self.graph)
 
     @functools.cached_property
     def primitives(self) -> frozenset[str]:
@@ -59,13 +70,11 @@ class Program:
     @functools.cached_property
     def switches(self) -> Callable[[frozenset[Hashable]], Switches]:
         """The switches that some of "t", "y" and the constants, by position, can move."""
-        return functools.cache(
-            functools.partial(Switches, Graph(self._jaxpr, [*self.uses, "t", "y"]))
-        )
+        return functools.cache(functools.partial(Switches, self.graph))
 
-    def knots(self, constants: Sequence[Array]) -> Knots:
-        """The times at which it passes a knot of a path."""
-        return knots_of(self._jaxpr, [constants[index] for index in self.uses])
+    def knots(self, constants: Sequence[Array]) -> tuple[list[Lookup], bool]:
+        """The times at which it passes a knot of a path; see `knots_of`."""
+        return knots_of(self.graph, [constants[index] for index in self.uses])
 
     def __call__(self, constants: Sequence[Array], *inputs: Array, rules: Rules) -> PyTree:
         """Evaluate the function, with `rules` in place of the primitives of those names."""

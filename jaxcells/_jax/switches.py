@@ -5,18 +5,17 @@ which the mode is a staircase. For `a < b` the level is a − b, and for `floor(
 """
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jaxcells._jax.graph import Graph, Node
-from jaxcells._jax.jaxprs import Interpreter, opened
-from jaxcells._jax.traits import COMPARISONS, is_jaxs_own, is_jump, jumps_within
+from jaxcells._jax.graph import Graph, Node, ancestors, evaluate
+from jaxcells._jax.jaxprs import Interpreter, bodies, opened
+from jaxcells._jax.kinds import COMPARISONS, is_jaxs_own, is_jump, jumps_within
 
 # Between modes m and m + 1 the level is m + ½ plus this. Truncation is `floor` or `ceil` by sign.
 _STAIRS = {"floor": 0.5, "ceil": -0.5, "round": 0.0}
@@ -39,13 +38,9 @@ class Switches:
     def __init__(self, graph: Graph, moving: frozenset[Hashable]) -> None:
         self.graph = graph
         # What reaches the result only through `stop_gradient` is left out of derivatives.
-        live = _ancestors(graph.results, through_stop_gradient=False)
-        moved = [
-            node
-            for node in graph.nodes
-            if node in live and node.sources & {"t", "y"} and node.sources & moving
-        ]
-        steps = [n for n in moved if isinstance(n.operation, JaxprEqn) and is_jump(n.operation)]
+        live = ancestors(graph.results, through_stop_gradient=False)
+        moved = [node for node in live if node.sources & {"t", "y"} and node.sources & moving]
+        steps = [node for node in moved if node.eqn and is_jump(node.eqn)]
         self.nodes = [n for n in steps if not _hides_jumps(n) and not _is_kink(n, graph)]
         self.smooth = not steps and not any(map(_has_kink, moved))
         self.hidden = sorted({node.name for node in moved if _hides_jumps(node)})
@@ -54,30 +49,29 @@ class Switches:
         self, interpreter: Interpreter, inputs: Sequence[Array], forced: Any = None
     ) -> Reading:
         """Evaluate the graph. An entry of `forced` that is not NaN overrules that mode."""
-        values: dict[Node, Any] = {}
         levels, modes, dtype = list[Array](), list[Array](), inputs[-1].dtype
-        needed = _ancestors([*self.graph.results, *self.nodes], through_stop_gradient=True)
-        for node in filter(needed.__contains__, self.graph.nodes):
-            args = [values[arg] for arg in node.args]
-            values[node] = value = _evaluate(interpreter, node, inputs, args)
+
+        def compute(node: Node, args: list[Array]) -> Array:
+            value = node.compute(args, interpreter)
             if node in self.nodes:
                 level, mode = (jnp.asarray(part, dtype) for part in _parts(node, args, value))
                 if forced is not None:
                     given = forced[sum(map(len, modes)) :][: mode.size].reshape(mode.shape)
                     mode = jnp.where(jnp.isnan(given), mode, given)
                     result = mode.astype(jnp.result_type(value))
-                    values[node] = args[0] - args[1] * result if node.name == "rem" else result
+                    value = args[0] - args[1] * result if node.name == "rem" else result
                 levels.append(level.ravel())
                 modes.append(jax.lax.stop_gradient(mode.ravel()))
-        return Reading(
-            values[self.graph.results[0]], jnp.concatenate(levels), jnp.concatenate(modes)
-        )
+            return value
+
+        value = evaluate(self.graph.results, inputs, compute)[self.graph.results[0]]
+        return Reading(value, jnp.concatenate(levels), jnp.concatenate(modes))
 
     def threshold(self, before: Array, after: Array) -> Array:
         """The level at which each entry goes from one mode to the other."""
         stairs = np.concatenate(
             [
-                np.full(node.operation.outvars[0].aval.size, _STAIRS.get(node.name, np.inf))
+                np.full(node.aval.size, _STAIRS.get(node.name, np.inf))
                 * (np.nan if node.name in COMPARISONS or node.name == "sign" else 1)
                 for node in self.nodes
             ]
@@ -88,32 +82,12 @@ class Switches:
         return jnp.where(np.isnan(stairs), 0, middle + offsets)
 
 
-def _evaluate(
-    interpreter: Interpreter, node: Node, inputs: Sequence[Array], args: list[Any]
-) -> Any:
-    if isinstance(node.operation, JaxprEqn):
-        results = interpreter.apply(node.operation, *args)
-        return results if node.operation.primitive.multiple_results else results[0]
-    if node.args:
-        return node.operation(*args)
-    return inputs[node.operation] if node.name == "input" else node.operation
-
-
 def _parts(node: Node, args: list[Array], value: Array) -> tuple[Array, Array]:
     """A switch's level and mode."""
     a, *others = jnp.broadcast_arrays(*args)
     if node.name == "rem":
         return a / others[0], jnp.round((a - value) / others[0])
     return a - others[0] if others else a, value
-
-
-def _ancestors(nodes: Iterable[Node], through_stop_gradient: bool) -> set[Node]:
-    found, todo = set(), list(nodes)
-    while todo:
-        if (node := todo.pop()) not in found:
-            found.add(node)
-            todo += node.args if through_stop_gradient or node.name != "stop_gradient" else ()
-    return found
 
 
 def _is_kink(switch: Node, graph: Graph) -> bool:
@@ -124,7 +98,7 @@ def _is_kink(switch: Node, graph: Graph) -> bool:
     if switch.name not in COMPARISONS:
         return False
     a, b = switch.args
-    shape = switch.operation.outvars[0].aval.shape
+    shape = switch.aval.shape
 
     @functools.cache
     def vanishes(node: Node) -> bool:
@@ -147,9 +121,7 @@ def _is_kink(switch: Node, graph: Graph) -> bool:
     def chooses_alike(user: Node, mode: Node) -> bool:
         others = [arg for arg in user.args if arg is not mode]
         same = user.name == "select_n" and set(others) <= {a, b}
-        return user.operation.outvars[0].aval.shape == shape and (
-            same or all(map(vanishes, others))
-        )
+        return user.aval.shape == shape and (same or all(map(vanishes, others)))
 
     return harmless(switch)
 
@@ -157,19 +129,19 @@ def _is_kink(switch: Node, graph: Graph) -> bool:
 def _is_zero(node: Node) -> bool:
     if node.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
         return _is_zero(node.args[0])
-    return node.name == "constant" and not np.any(node.operation)
+    return node.name == "constant" and not np.any(node.detail)
 
 
 def _has_kink(node: Node) -> bool:
-    if node.name == "custom_jvp_call":
-        name = opened(node.operation.params["call_jaxpr"]).debug_info.func_name
-        return is_jaxs_own(node.operation) and name.startswith("relu")
+    if node.eqn and node.name == "custom_jvp_call":
+        name = opened(bodies(node.eqn)[0]).debug_info.func_name
+        return is_jaxs_own(node.eqn) and name.startswith("relu")
     if node.name in ("max", "min", "abs", "clamp", "reduce_max", "reduce_min", "sort"):
-        return jnp.issubdtype(node.operation.invars[0].aval.dtype, jnp.floating)
+        return jnp.issubdtype(node.args[0].aval.dtype, jnp.floating)
     return False
 
 
 def _hides_jumps(node: Node) -> bool:
-    if node.name in ("while", "scan"):
-        return any(map(jumps_within, jaxprs_in_params(node.operation.params)))
+    if node.eqn and node.name in ("while", "scan"):
+        return jumps_within(node.eqn)
     return node.name in ("argmax", "argmin")

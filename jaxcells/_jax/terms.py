@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
-from jaxcells._jax.jaxprs import bind, expanded, opened
+from jaxcells._jax.graph import Graph, Node, evaluate
+from jaxcells._jax.jaxprs import CUSTOM_RULES, AnyJaxpr, bind, bodies, opened, type_of
 
 # With `select`, `round_even` and `round_away`, the functions that a term can apply.
 FUNCTIONS = frozenset(
@@ -23,9 +25,6 @@ FUNCTIONS = frozenset(
 )
 _EXACT_ON_INTEGERS = frozenset({"add", "sub", "mul", "neg", "abs", "max", "min"})
 _SAME = frozenset({"copy", "name", "optimization_barrier", "stop_gradient"})
-_CALLS = frozenset(
-    {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
-)
 _MOVES: dict[str, Any] = {
     "broadcast_in_dim": lambda a, shape, broadcast_dimensions, **_: np.broadcast_to(
         np.expand_dims(a, tuple(set(range(len(shape))) - set(broadcast_dimensions))), shape
@@ -52,6 +51,7 @@ _OTHER_MOVES = {
     "rev": 1,
     "tile": 1,
 }
+_NO_FUNCTION = ", which is not one of the functions of a single unit"
 ANY_UNIT = -1
 
 
@@ -101,7 +101,7 @@ class Terms:
         term = Term(name, tuple(sorted(args)) if name in ("add", "mul") else args)
         return self.numbers.setdefault(term, len(self.numbers))
 
-    def results(self, jaxpr: Any, args: Sequence[Any], sums: bool = False) -> list[list[int]]:
+    def results(self, jaxpr: AnyJaxpr, args: Sequence[Any], sums: bool = False) -> list[list[int]]:
         """For each result of a closed jaxpr, the term of each of its runs.
 
         With `sums`, a sum over all units stands for its terms, which the caller must add up. That
@@ -118,31 +118,33 @@ class Terms:
             raise NotUnitwise("has different equations for different units")
         return term[:, 0].tolist()
 
-    def _call(self, closed: Any, args: Sequence[Any], sums: bool) -> list[Any]:
-        jaxpr, consts = opened(closed), map(np.asarray, getattr(closed, "consts", ()))
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+    def _call(self, closed: AnyJaxpr, args: Sequence[Any], sums: bool) -> list[Any]:
+        inputs = [*map(np.asarray, getattr(closed, "consts", ())), *args]
+        graph = Graph(closed, range(len(inputs)))
+        values = evaluate(graph.nodes, inputs, functools.partial(self._compute, sums))
+        return [values[node] for node in graph.results]
 
-        def read(var: Any) -> Any:
-            return np.asarray(var.val, var.aval.dtype) if hasattr(var, "val") else values[var]
+    def _compute(self, sums: bool, node: Node, args: list[Any]) -> Any:
+        if node.eqn:
+            results = self._apply(node.eqn, node.name, args, sums)
+            return results if node.eqn.primitive.multiple_results else results[0]
+        if node.name == "part":
+            return node.compute(args)
+        if any(isinstance(arg, Entries) for arg in args):
+            raise NotUnitwise(f"uses {'cond' if node.name == 'branch' else 'scan'}{_NO_FUNCTION}")
+        return np.asarray(node.compute(args), node.aval.dtype)
 
-        for eqn in jaxpr.eqns:
-            outs = self._apply(eqn, list(map(read, eqn.invars)), sums)
-            values.update(zip(eqn.outvars, outs, strict=True))
-        return list(map(read, jaxpr.outvars))
-
-    def _apply(self, eqn: Any, args: list[Any], sums: bool) -> Sequence[Any]:
-        name, params = eqn.primitive.name, eqn.params
+    def _apply(self, eqn: JaxprEqn, name: str, args: list[Any], sums: bool) -> Sequence[Any]:
+        params = eqn.params
         if eqn.effects:
             raise NotUnitwise(f"has a side effect, in {name}")
         if name in _SAME:
             return args
-        if name == "custom_jvp_call" and _is_gaussian(params["call_jaxpr"]):
+        if name == "custom_jvp_call" and _is_gaussian(bodies(eqn)[0]):
             x = self._lifted(args[0])
             return [self._each("exp", self._each("neg", self._each("mul", x, x)))]
-        if name in _CALLS:
-            return self._call(params.get("jaxpr") or params["call_jaxpr"], args, sums)
-        if "_prim" in params:
-            return self._call(expanded(eqn), args, sums)
+        if name in CUSTOM_RULES or "_prim" in params:
+            return self._call(bodies(eqn)[0], args, sums)
         known = all(isinstance(arg, np.ndarray) for arg in args)
         if known:
             return _moved(eqn, args) if name in _MOVES else list(map(np.asarray, bind(eqn, *args)))
@@ -154,10 +156,12 @@ class Terms:
         entries = list(map(self._lifted, args))
         if name == "reduce_sum":
             return [self._sum(entries[0], tuple(params["axes"]), sums)]
-        dtype = eqn.outvars[0].aval.dtype
-        return [self._elementwise(name, params, eqn.invars[0].aval.dtype, dtype, entries)]
+        given, dtype = type_of(eqn.invars[0]).dtype, type_of(eqn.outvars[0]).dtype
+        return [self._elementwise(name, params, given, dtype, entries)]
 
-    def _rearranged(self, eqn: Any, operands: list[Entries], indices: list[Any]) -> list[Entries]:
+    def _rearranged(
+        self, eqn: JaxprEqn, operands: list[Entries], indices: list[Any]
+    ) -> list[Entries]:
         term, unit = (
             np.concatenate(p, None) for p in zip(*map(dataclasses.astuple, operands), strict=True)
         )
@@ -213,7 +217,7 @@ class Terms:
                 )
                 return product if power >= 0 else each("div", one, product)
         if name not in FUNCTIONS or (whole and not logical and name not in _EXACT_ON_INTEGERS):
-            raise NotUnitwise(f"uses {name}, which is not one of the functions of a single unit")
+            raise NotUnitwise(f"uses {name}{_NO_FUNCTION}")
         return each(name, *args)
 
     def _each(self, name: str, *args: Entries) -> Entries:
@@ -259,12 +263,12 @@ class Terms:
         return Entries(np.repeat(numbers, width).reshape(value.shape), unit.reshape(value.shape))
 
 
-def _is_gaussian(jaxpr: Any) -> bool:
+def _is_gaussian(jaxpr: AnyJaxpr) -> bool:
     """Whether this is exp(−x²) in the slope of `erf`, which from jax 0.12.2 works on the bits."""
     source = opened(jaxpr).debug_info.func_src_info
     return source.startswith("exp_neg_sq at ") and "_src" in source
 
 
-def _moved(eqn: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+def _moved(eqn: JaxprEqn, args: list[np.ndarray]) -> list[np.ndarray]:
     found = _MOVES[eqn.primitive.name](*args, **eqn.params)
     return list(map(np.asarray, found if eqn.primitive.multiple_results else [found]))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax.arguments import replaced
-from jaxcells._jax.jaxprs import reads
+from jaxcells._jax.jaxprs import opened
 from jaxcells._jax.terms import NotUnitwise, Term, Terms
 from jaxcells.core.types import Params, State
 
@@ -65,8 +65,9 @@ def unit_equations(
     forward = jax.make_jaxpr(flat)(leaves, parts, drive, drive)
     if [aval.shape for aval in forward.out_avals] != [(size,)] * len(parts):
         raise NotUnitwise("returns a state of another shape than it is given")
-    read = reads(forward)[: len(leaves)]
-    used = [i for i, flag in enumerate(read) if flag]
+    jaxpr = opened(forward)
+    named = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
+    used = [i for i, var in enumerate(jaxpr.invars[: len(leaves)]) if id(var) in named]
     for i in used:
         if leaves[i].dtype != jnp.float32 or not _has_runs(leaves[i].shape, size):
             name = jax.tree_util.keystr(jax.tree.leaves_with_path(params)[i][0])

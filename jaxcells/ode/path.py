@@ -227,7 +227,7 @@ def _channel(degree: int, t: Array, widths: Array, real: Array, last: Array, y: 
 def jaxcells_knots(t: Array, times: Array) -> Array:
     """The row for t: how many times are at most t, and one more past the last.
 
-    `solve` knows this call by its name, `_jax.knots.LOOKUP`. It holds every comparison with t.
+    `solve` knows this call by its name, `_jax.kinds.LOOKUP`. It holds every comparison with t.
     """
     size = len(times)
 

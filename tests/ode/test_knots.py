@@ -51,6 +51,8 @@ def test_the_ways_to_reach_a_path(stops_of):
         lambda t, y, _: inner(t, y),  # The trace is cached by now.
         lambda t, y, path: path(t) + path.derivative(t),
         lambda t, y, path: jax.checkpoint(path)(t),
+        lambda t, y, path: jax.lax.cond(y < 1, path, jnp.sin, t),
+        lambda t, y, path: jax.lax.fori_loop(0, 2, lambda _, total: total + path(t), y),
         lambda t, y, path: jax.grad(path)(t),
         lambda t, y, path: jax.jvp(path, (t,), (y,))[1],
         lambda t, y, path: jc.Path(path.times, PULSE * y)(t),
@@ -88,10 +90,9 @@ def test_a_lookup_table_needs_no_stops(stops_of):
         lambda t, y, path: path(t * t),
         lambda t, y, path: path(t - y),
         lambda t, y, path: jc.Path(TIMES + y, PULSE)(t),
-        lambda t, y, path: jax.lax.cond(y < 1, path, jnp.sin, t),
-        lambda t, y, path: jax.lax.fori_loop(0, 2, lambda _, total: total + path(t), y),
+        lambda t, y, path: jax.lax.fori_loop(0, 99, lambda _, total: total + path(t), y),
     ],
-    ids=["square", "state", "moving knots", "cond", "loop"],
+    ids=["square", "state", "moving knots", "loop"],
 )
 def test_knots_that_cannot_be_found(f, stops_of):
     with pytest.warns(UserWarning, match="Pass those times in stops") as caught:
