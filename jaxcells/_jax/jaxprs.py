@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
 Rule: TypeAlias = Callable[..., Sequence[Array]]  # rule(interpreter, eqn, *args)
@@ -18,6 +18,12 @@ Value = TypeVar("Value")
 # These mean their one body, derivatives included. The custom rules have only its value.
 CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "SearchSorted")
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+# With `jax_remat3` and its kin, these classes replace the primitives.
+_PRIMITIVE_OF = {
+    "RematTraced": "remat2",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+}
 
 
 def opened(jaxpr: Any) -> Any:
@@ -45,16 +51,27 @@ def atom(var: Var | Literal) -> Hashable:
     return (var.aval, np.asarray(var.val).tobytes()) if isinstance(var, Literal) else var
 
 
+def is_class(eqn: JaxprEqn) -> bool:
+    """Whether its operation is a class behind one common primitive, as some are from jax 0.12."""
+    return eqn.primitive.name == "call_hi_primitive"
+
+
 def name_of(eqn: JaxprEqn) -> str:
-    """The name of its primitive. From jax 0.12, some are classes behind one common primitive."""
-    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+    """The name of its primitive or class."""
+    name = type(eqn.params["_prim"]).__name__ if is_class(eqn) else eqn.primitive.name
+    return _PRIMITIVE_OF.get(name, name)
 
 
 def bodies(eqn: JaxprEqn) -> list[AnyJaxpr]:
-    """The jaxprs inside an equation. For such a class, the one that it stands for."""
-    if "_prim" in eqn.params:
+    """The jaxprs inside an equation. For a class, the one that it stands for."""
+    if is_class(eqn):
         expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
-        return [jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))]
+        with eqn.ctx.manager:
+            body = jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))
+        # The call that a class of `_PRIMITIVE_OF` becomes holds the function, with its name.
+        first, *others = body.eqns or [eqn]
+        whole = not others and name_of(first) == "eval_jaxpr" and first.invars == body.invars
+        return bodies(first) if whole and first.outvars == body.outvars else [body]
     groups = (value if isinstance(value, tuple) else [value] for value in eqn.params.values())
     return [value for group in groups for value in group if is_jaxpr(value)]
 
@@ -71,7 +88,7 @@ def equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
     """Every equation, at any depth."""
     for eqn in opened(jaxpr).eqns:
         yield eqn
-        for inner in jaxprs_in_params(eqn.params):
+        for inner in bodies(eqn):
             yield from equations(inner)
 
 
@@ -125,17 +142,20 @@ class Interpreter:
 
     def apply(self, eqn: JaxprEqn, *args: Array) -> Sequence[Array]:
         """The results of one equation."""
-        if rule := self.rules.get(eqn.primitive.name):
+        if rule := self.rules.get(name_of(eqn)):
             return rule(self, eqn, *args)
         return self.default(eqn, *args)
 
     def default(self, eqn: JaxprEqn, *args: Array) -> Sequence[Array]:
         """The results of one equation, with the rules applied only inside it."""
-        inside = (primitives(inner) & self.rules.keys() for inner in jaxprs_in_params(eqn.params))
-        if not self.moved and (eqn.primitive.name in CUSTOM_RULES or not any(inside)):
+        name, inside = (
+            name_of(eqn),
+            (primitives(inner) & self.rules.keys() for inner in bodies(eqn)),
+        )
+        if not self.moved and (name in CUSTOM_RULES or not any(inside)):
             return bind(eqn, *args)
-        if eqn.primitive.name == "jit":
-            return self.call(eqn.params["jaxpr"], *args)
+        if name == "jit" or (name in CALLS and is_class(eqn)):
+            return self.call(bodies(eqn)[0], *args)
         return bind(eqn, *args, params={k: self._parameter(v) for k, v in eqn.params.items()})
 
     def _parameter(self, value: Any) -> Any:

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, get_abstract_mesh, use_abstract_mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxcells._jax.arguments import replaced
-from jaxcells._jax.jaxprs import Interpreter, Rule, bind
+from jaxcells._jax.jaxprs import Interpreter, Rule, bind, bodies
 from jaxcells._jax.values import PyTree, explicit_mesh, is_inexact
 
 
@@ -68,7 +68,7 @@ def _with_its_rule(interpreter: Interpreter, eqn: Any, *args: Array) -> Sequence
 
     @jax.custom_jvp
     def function(*args: Array) -> list[Array]:
-        return interpreter.call(eqn.params["call_jaxpr"], *args)
+        return interpreter.call(bodies(eqn)[0], *args)
 
     def rule(primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
         perturbed = {

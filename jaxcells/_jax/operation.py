@@ -115,7 +115,7 @@ class _Traced:
 
 def _check_forward_mode(jaxpr: Any) -> None:
     """Reverse mode also traces a `jvp`, but transposes it before it is run or mapped."""
-    if "custom_lin" in primitives(jaxpr):
+    if primitives(jaxpr) & {"custom_lin", "call_hi_primitive_linearized"}:
         raise TypeError(
             "jaxcells: got a custom_vjp function under forward mode (jvp, jacfwd or hessian); "
             "expected reverse mode (grad, vjp or jacrev), the only one that it has. For both, "

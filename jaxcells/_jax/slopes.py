@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxcells._jax.jaxprs import Interpreter, Rule, primitives
+from jaxcells._jax.jaxprs import Interpreter, Rule, bodies, primitives
 
 Product: TypeAlias = Callable[[Array, Array], Array]  # of a slope and a tangent
 
@@ -99,7 +99,7 @@ def _by_selection(interpreter: Interpreter, eqn: Any, a: Array, b: Array) -> Any
 
 
 def _without_its_rule(interpreter: Interpreter, eqn: Any, *args: Array) -> Any:
-    body = eqn.params["call_jaxpr"]
+    body = bodies(eqn)[0]
     return interpreter.call(body, *(lax.stop_gradient(args) if primitives(body) & OPAQUE else args))
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxcells._jax.graph import Graph, Node, evaluate
-from jaxcells._jax.jaxprs import CUSTOM_RULES, AnyJaxpr, bind, bodies, opened, type_of
+from jaxcells._jax.jaxprs import CUSTOM_RULES, AnyJaxpr, bind, bodies, is_class, opened, type_of
 
 # With `select`, `round_even` and `round_away`, the functions that a term can apply.
 FUNCTIONS = frozenset(
@@ -143,7 +143,7 @@ class Terms:
         if name == "custom_jvp_call" and _is_gaussian(bodies(eqn)[0]):
             x = self._lifted(args[0])
             return [self._each("exp", self._each("neg", self._each("mul", x, x)))]
-        if name in CUSTOM_RULES or "_prim" in params:
+        if name in CUSTOM_RULES or is_class(eqn):
             return self._call(bodies(eqn)[0], args, sums)
         known = all(isinstance(arg, np.ndarray) for arg in args)
         if known:
