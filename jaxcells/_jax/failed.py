@@ -1,8 +1,11 @@
 """Results that have failed, and their derivatives."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -36,6 +39,30 @@ def failed_unless(
         return jnp.where(good, leaf + jnp.full_like(failed, -0.0), failed)
 
     return jax.tree.map(lambda leaf: one(leaf) if is_inexact(leaf) else leaf, results)
+
+
+@jax.custom_jvp
+def without_derivatives_unless(
+    oks: list[Array], results: list[PyTree], inputs: PyTree
+) -> list[PyTree]:
+    """`results` as they are, but each with the derivatives that `failed_unless` gives."""
+    return results
+
+
+@functools.partial(without_derivatives_unless.defjvp, symbolic_zeros=True)
+def _failed_jvp(primals: PyTree, tangents: PyTree) -> tuple[list[PyTree], list[PyTree]]:
+    (oks, results, inputs), (_, changes, of_inputs) = primals, tangents
+    pairs = zip(jax.tree.leaves(inputs), jax.tree.leaves(of_inputs), strict=True)
+    moved = [pair for pair in pairs if not isinstance(pair[1], SymbolicZero)]
+
+    def failed(results: list[PyTree], shared: list[Array]) -> list[PyTree]:
+        return [failed_unless(*pair, shared=shared) for pair in zip(oks, results, strict=True)]
+
+    changes = jax.tree.map(
+        lambda r, c: jnp.zeros_like(r) if isinstance(c, SymbolicZero) else c, results, changes
+    )
+    given = (results, [pair[0] for pair in moved]), (changes, [pair[1] for pair in moved])
+    return without_derivatives_unless(*primals), jax.jvp(failed, *given)[1]
 
 
 @jax.custom_jvp

@@ -20,7 +20,9 @@ from jaxcells.core.stateful import prepared_dtype
 from jaxcells.core.static import frozen_tree, thawed_tree
 from jaxcells.core.types import DType, Params, PyTree, State
 from jaxcells.ode.options import Options as SolveOptions
+from jaxcells.ode.options import as_times
 from jaxcells.ode.solve import DEFAULTS, solve
+from jaxcells.ode.times import padded_with_inf
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 
@@ -39,15 +41,24 @@ def frozen_options(owner: object, options: dict[str, Any]) -> Options:
     return tuple((name, frozen_tree(value)) for name, value in sorted(options.items()))
 
 
-def flow(f: Callable[..., PyTree], y0: PyTree, ts: Any, args: Any, options: Options) -> PyTree:
+def flow(
+    f: Callable[..., PyTree],
+    y0: PyTree,
+    ts: Any,
+    args: Any,
+    options: Options,
+    t0: float | None = None,
+) -> PyTree:
     """The solution at `ts[-1]`, which is NaN if the solve fails."""
+    # There is no padding here, so NaN is a bad time, as `inf` is.
+    ts = padded_with_inf(as_times("ts", ts))
     thawed = {name: thawed_tree(value) if name in _ARRAYS else value for name, value in options}
-    return jax.tree.map(lambda ys: ys[-1], solve(f, y0, ts, args, **thawed).ys)
+    return jax.tree.map(lambda ys: ys[-1], solve(f, y0, ts, args, t0=t0, **thawed).ys)
 
 
 def first_failure(result: Array, rank: int, options: Options) -> tuple[int, ...] | None:
     """The index of a sample whose solve failed, if the result is concrete and failures raise."""
-    values = concrete_or_none(jnp.isnan(result)) if dict(options).get("throw", True) else None
+    values = None if dict(options).get("throw") is False else concrete_or_none(jnp.isnan(result))
     if values is None or not values.any():
         return None
     return tuple(np.argwhere(values)[0][:rank].tolist())
@@ -87,5 +98,4 @@ class SolvingCell(TimedCell):
         return super()._as_time(time, widened(dtype))
 
     def _flow(self, f: Callable[..., PyTree], y0: PyTree, dt: Array, args: Any) -> PyTree:
-        # Not a stack, which `vmap` cannot always shard on an explicit mesh.
-        return flow(f, y0, jnp.pad(jnp.expand_dims(dt, 0), (1, 0)), args, self.solve_options)
+        return flow(f, y0, jnp.expand_dims(dt, 0), args, self.solve_options, t0=0.0)

@@ -25,6 +25,7 @@ from jaxcells.ode.events.watching import Events, next_jump
 from jaxcells.ode.indexing import put, row
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.problem import Problem, resolved_size
+from jaxcells.ode.progress import show_progress
 from jaxcells.ode.saving import Landings, Saver, Segments
 from jaxcells.ode.status import Reason, Report, growth
 from jaxcells.ode.step import Choices, Entry, Point, Taken, Values
@@ -49,6 +50,7 @@ class _Carry(NamedTuple):
     reason: Array
     attempts: Array  # the same for all members of a batch
     evaluations: Array
+    peak: Array | None  # see `Problem.peak`
     # Every attempt writes to these, at a place that later attempts overwrite unless it was
     # accepted. That spares a select over whole buffers, also for finished members of a batch.
     saved: list[Array]
@@ -65,6 +67,7 @@ class Driver:
     control: Control
     saver: Saver
     events: Events | None = None
+    progress: bool = False
 
     @property
     def in_lockstep(self) -> bool:
@@ -132,11 +135,18 @@ class Driver:
         """The results, given the last point and the buffers."""
         return Values(point.y, saved, point.elapsed if self.events else None)
 
+    def last_result(self, problem: Problem, values: Values, report: Report) -> Array:
+        """The elapsed time of the last save or record that was reached; −1 if there is none."""
+        reached = (problem.saves <= report.elapsed) & (report.accepted > 0)
+        last = jnp.where(reached, problem.saves, -1).max()
+        return jnp.maximum(last, values.saved[-1][:-1, 0].max(initial=0)) if self.events else last
+
     def advance(
         self, problem: Problem, point: Point, end: Array, limit: Array, choices: Choices
     ) -> Taken:
         """Step from `point` to `end`. If that is `limit`, the next breakpoint, it moves with it."""
         equation, start, shift = self.equation, point.elapsed, point.shift
+        problem = problem.having_seen(point.y)
         system, t = system_from(equation, problem, start), problem.time(start)
         if problem.mass is not None:
             y = where_needed(
@@ -206,16 +216,20 @@ class Driver:
             system = system_from(self.equation, problem, point.elapsed)
             reason = algebraic.check_start(system, problem)
         reason = jnp.where(finite, reason, Reason.BAD_START.value)
-        reason = jnp.where(problem.good_times, reason, Reason.BAD_TIMES.value)
+        reason = jnp.where(problem.refusal == Reason.RUNNING.value, reason, problem.refusal)
         tangents = probe.start(lambda problem: start(problem)[0], problem) if probe else None
         controller = Controller.first(self.control.first_size(problem, self.method, slope))
+        controller = controller.bounded(problem)
         counts = jnp.int32(0), jnp.int32(not self.in_lockstep or point.state is not None)
         saved = self.blank(problem)
         probed = probe.blank(saved) if probe else []
-        return _Carry(point, tangents, controller, reason, *counts, saved, probed, tape)
+        return _Carry(
+            point, tangents, controller, reason, *counts, problem.peak, saved, probed, tape
+        )
 
     def _attempt(self, problem: Problem, probe: Probe | None, carry: _Carry) -> _Carry:
         point, controller, tape = carry.point, carry.controller, carry.tape
+        problem = problem._replace(peak=carry.peak).having_seen(point.y)
         index = carry.attempts if self.in_lockstep else controller.accepted
         start, which = point.elapsed, self.next_breakpoint(problem, point, index)
         limit = row(problem.breakpoints, which)
@@ -240,12 +254,12 @@ class Driver:
 
         if probe is None or carry.tangents is None:
             (_, found, changes), (taken, of_jacobian, slides) = trial(problem, point)
-            sizes, tangents = adaptive.sizes(problem, found, point.y), None
+            sizes, tangents = adaptive.sizes(adaptive.judging(problem, taken), found, point.y), None
         else:
             (_, found, _), (taken, of_jacobian, slides), tangents, probed, changes = (
                 probe.alongside(trial, problem, point, carry.tangents)
             )
-            sizes = adaptive.sizes(problem, found, point.y)
+            sizes = adaptive.sizes(adaptive.judging(problem, taken), found, point.y)
             # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
             resolved = end - start > resolved_size(start)
             sizes = jax.tree.map(lambda a, b: jnp.maximum(a, resolved * b), sizes, probed)
@@ -261,12 +275,19 @@ class Driver:
         verdict = Verdict(sizes, of_jacobian, end - start, lands)
         accept, controller = self.control.judge(self.method, controller, verdict)
         accept &= running
-        controller = controller.counted(accept, running)
+        controller = controller.counted(accept, running).bounded(problem)
         reached, tangents = jax.tree.map(
             lambda new, old: jnp.where(accept, new, old),
             (taken.after, tangents),
             (point, carry.tangents),
         )
+        seen = problem.having_seen(reached.y)
+        if tangents and seen.peak is not None:  # Their peaks are in units of atol.
+            ratio = problem.atol[0] / seen.atol[0]
+            peaks = [
+                jnp.minimum(peak * ratio, jnp.finfo(ratio.dtype).max) for peak in tangents.peaks
+            ]
+            tangents = tangents._replace(peaks=peaks)
 
         if self.in_lockstep:
             reason = jnp.where(accept, Reason.RUNNING.value, Reason.FIXED_STEP.value)
@@ -281,15 +302,20 @@ class Driver:
         if slides is not None:
             ending = jnp.where(slides, Reason.SLIDING.value, ending)
         reason = jnp.where(accept & (ending != Reason.RUNNING.value), ending, reason)
+        reason = jnp.where(running, reason, carry.reason).astype(jnp.int32)
+        if self.progress:
+            goes_on = reason == Reason.RUNNING.value
+            show_progress(problem, start, reached.elapsed, carry.attempts == 0, goes_on)
         entries = self.entries(problem, index, taken)
         choices = Choices(choice, taken.firing)
         return _Carry(
             reached,
             tangents,
             controller,
-            jnp.where(running, reason, carry.reason).astype(jnp.int32),
+            reason,
             carry.attempts + 1,
             carry.evaluations + running.astype(jnp.int32) * taken.step.evaluations,
+            seen.peak,
             [put(buffer, e.slot, e.value) for buffer, e in zip(carry.saved, entries, strict=True)],
             [put(b, e.slot, c) for b, e, c in zip(carry.probed, entries, changes, strict=False)],
             tape and tape.write(index, point, size, lands, choices),
@@ -306,6 +332,13 @@ class Driver:
             always = saver.every_step or equation.has_events
             within = errors.of_dense_output(problem, system, taken, method.gamma, always)
             found = Errors(found.end, found.y, *within)
+        if (
+            isinstance(saver, Segments)
+            and len(problem.saves) > 1 + saver.from_start
+            and "t" in equation.rhs.traits.result
+        ):
+            missed = errors.of_forcing(problem, system, taken, method.gamma)
+            found = found._replace(end=jnp.where(missed, jnp.inf, found.end))
         if method.implicit and equation.jacobian_in_doubt:
             of_jacobian = errors.of_jacobian(problem, system, taken)
         slides = equation.has_switches and saltation.slides(equation, method, problem, taken)

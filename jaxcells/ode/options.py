@@ -19,10 +19,12 @@ from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.methods.base import Method
+from jaxcells.ode.problem import DEFAULT_ATOL
 
 _EXCLUSIVE = (
     ("jac", "jac_sparsity"),
     ("dt0", "fixed_steps"),
+    ("dt_max", "fixed_steps"),
     ("adjoint", "fixed_steps"),
     ("adjoint", "mass_matrix"),
 )
@@ -38,6 +40,7 @@ class Options:
     rtol: ArrayLike
     atol: PyTree
     dt0: ArrayLike | None
+    dt_max: ArrayLike | None
     fixed_steps: int | None
     max_steps: int
     stops: PyTree
@@ -45,14 +48,19 @@ class Options:
     jac: Callable[..., Array] | None
     jac_sparsity: PyTree
     adjoint: InterpolatingAdjoint | None
-    throw: bool
+    throw: bool | None
 
     def __post_init__(self) -> None:
         method, adjoint, pattern = self.method, self.adjoint, self.jac_sparsity
         if not isinstance(method, Method):
             raise TypeError(f"solve: expected a method such as Rodas5P(), with (), got {method!r}.")
         check_count("solve", max_steps=self.max_steps)
-        check_flag("solve", throw=self.throw)
+        if self.throw is not None:
+            check_flag("solve", throw=self.throw)
+        if self.dt_max is not None:
+            check_shape("solve", "dt_max", self.dt_max, ())
+            if (size := concrete_or_none(self.dt_max)) is not None and not size > 0:
+                raise ValueError(f"solve: expected dt_max to be above 0, got {size}.")
         if self.fixed_steps is not None:
             check_count("solve", fixed_steps=self.fixed_steps)
         if self.jac is not None:
@@ -105,10 +113,10 @@ def check_signature(owner: str, name: str, function: Any, *more: str) -> None:
         ) from None
 
 
-def check_extensions(events: Any, max_events: Any, dense: Any, adjoint: Any) -> None:
+def check_extensions(events: Any, max_events: Any, dense: Any, progress: Any, adjoint: Any) -> None:
     """Check the options that `solve` alone takes."""
     check_count("solve", max_events=max_events)
-    check_flag("solve", dense=dense)
+    check_flag("solve", dense=dense, progress=progress)
     if adjoint is not None and (events is not None or dense):
         name = "dense" if dense else "events"
         raise ValueError(f"solve: got both adjoint and {name}; expected at most one of them.")
@@ -159,6 +167,7 @@ def check_tolerances(rtol: Any, atol: PyTree, dtype: DType, adaptive: bool) -> N
 def atol_vector(atol: PyTree, layout: Layout, dtype: DType) -> Array:
     """`atol`, a scalar or a pytree like `y0`, in the order of the state's vector."""
     structure: Any
+    atol = DEFAULT_ATOL if atol is None else atol
     leaves, structure = jax.tree.flatten(atol)
     if (
         len(layout.shapes) == 1

@@ -1,7 +1,7 @@
 """The arrays of a problem.
 
-The driver counts the time *elapsed* since `ts[0]`. It always grows, whichever way `ts` runs, and it
-resolves a fast start even where `ts[0]` is large.
+The driver counts the time *elapsed* since the start. It always grows, whichever way `ts` runs,
+and it resolves a fast start even where t is large.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from jax import Array
 
 from jaxcells.ode.indexing import count_up_to, row
 from jaxcells.ode.mass import Mass
+
+DEFAULT_ATOL = 1e-6  # for a state of size 1 or more
 
 
 class Stops(NamedTuple):
@@ -34,21 +36,32 @@ class Problem(NamedTuple):
 
     y0: Array
     constants: tuple[Any, ...]
-    origin: Array  # ts[0]
+    origin: Array  # the time of y0
     direction: Array  # ±1
-    saves: Array  # the time elapsed at ts[1:]
-    good_times: Array
+    saves: Array  # the time elapsed at the later saves, where padding repeats the last
+    refusal: Array  # the `Reason` why these times will not do, or `RUNNING`
     stops: Stops | None
     mass: Mass | None
     rtol: Array
     atol: Array
     dt0: Array | None
     jumps: Schedule | None = None
+    dt_max: Array | None = None
+    peak: Array | None = None  # with the default `atol`, the largest |entry| of the state so far
     breakpoints: Any = None  # the elapsed times that steps land on; see `Driver.prepare`
 
     def time(self, elapsed: Array) -> Array:
         """The user's time."""
         return self.origin + self.direction * elapsed
+
+    def having_seen(self, y: Array) -> "Problem":
+        """The problem, with the default `atol` scaled to the state, which has been `y` too."""
+        if self.peak is None:
+            return self
+        peak = jnp.fmax(self.peak, jnp.abs(jax.lax.stop_gradient(y)).max())
+        atol = DEFAULT_ATOL * jnp.where(peak > 0, jnp.minimum(peak, 1), 1)
+        atol = jnp.zeros_like(self.atol) + jnp.maximum(atol, jnp.finfo(y.dtype).tiny)
+        return self._replace(peak=peak, atol=atol)
 
     def tolerance(self, y: Array) -> Array:
         """The error that each entry of such a state may have."""

@@ -1,9 +1,12 @@
 """From the driver's arrays to what the user gets."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.failed import without_derivatives_unless
 from jaxcells.core.placement import select
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
@@ -13,20 +16,31 @@ from jaxcells.ode.events.declared import EventRecord
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.saving import Segments
 from jaxcells.ode.solution import DenseOutput, Solution, Stats, as_state
-from jaxcells.ode.status import Cause, Report
+from jaxcells.ode.status import Cause, Reason, Status
+
+
+class Saves(NamedTuple):
+    """The user's times, as far as the solution needs them."""
+
+    ts: Array
+    last: Array  # that is no padding
+    padded: Array  # for the start and then the saves; without `t0`, the start is the first save
+    rest: Array  # what rounding took from the start
 
 
 def solution_of(
-    driver: Driver, ts: Array, y0: PyTree, problem: Problem, result: Result, rest: Array
+    driver: Driver, saves: Saves, y0: PyTree, problem: Problem, result: Result
 ) -> Solution:
-    """The solution. `rest` is what rounding took from the time of `y0`."""
-    report, reached = result.report, result.reached
+    """The solution. What a failure cut off has NaN derivatives, and padding has none."""
+    (ys, reached, report, values), ok = result, result.report.ok
     types = Layout.of(y0), tuple(leaf.dtype for leaf in jax.tree.leaves(y0))
-    ys, values, problem = _if_ok(report, (result.ys, result.values, problem))
     segments = driver.saver if isinstance(driver.saver, Segments) else None
     if not (segments and segments.from_start):
-        ys = jnp.concatenate([problem.y0[None], ys])[: len(ts)]
-        reached = jnp.concatenate([problem.good_times[None], reached])[: len(ts)]
+        started = problem.refusal == Reason.RUNNING.value
+        ys = jnp.concatenate([problem.y0[None], ys])[: len(saves.padded)]
+        reached = jnp.concatenate([started[None], reached])[: len(saves.padded)]
+    ys, reached, padded = (part[-len(saves.ts) :] for part in (ys, reached, saves.padded))
+    ys = select(reached & ~padded, ys, jnp.nan)
 
     records = []
     for count, rows in driver.events.records(values, report) if driver.events else ():
@@ -34,30 +48,30 @@ def solution_of(
         times, states = select(used, (problem.time(rows[:, 0]), rows[:, 1:]), (jnp.nan, jnp.nan))
         records.append(EventRecord(count, times, as_state(*types, states)))
 
-    output = None
-    if segments and segments.every_step:
-        rows, origin = values.saved[0], jnp.stack([problem.origin, rest])
-        end = jnp.where(report.accepted > 0, report.elapsed, -1)
-        starts = dense.starts(rows, report.accepted)
-        output = DenseOutput(*types, origin, problem.direction, rows, starts, end, values.y)
-
     if values.elapsed is None:
-        t_end = jnp.where(report.ok, ts[-1], problem.time(report.elapsed))
+        t_end = jnp.where(ok, saves.last, problem.time(report.elapsed))
     else:
         t_end = problem.time(values.elapsed)
+    steps = values.saved[0] if segments and segments.every_step else None
+    sound = [reached | ok | (padded & (report.status != Status.BAD_TIMES.value)), ok]
+    ys, (t_end, y_end, steps) = without_derivatives_unless(
+        sound, [ys, (t_end, values.y, steps)], problem
+    )
+
+    output = None
+    if steps is not None:
+        origin = jnp.stack([problem.origin, saves.rest])
+        end = jnp.where(report.accepted > 0, report.elapsed, -1)
+        starts = dense.starts(steps, report.accepted)
+        output = DenseOutput(*types, origin, problem.direction, steps, starts, end, y_end)
     return Solution(
-        ts,
-        as_state(*types, select(reached, ys, jnp.nan)),
+        saves.ts,
+        as_state(*types, ys),
         report.status,
         Stats(report.accepted, report.rejected, report.evaluations),
         tuple(records),
         t_end,
-        as_state(*types, values.y),
+        as_state(*types, y_end),
         output,
         Cause(report.reason, report.growth, jnp.bool_(driver.method.implicit)),
     )
-
-
-def _if_ok(report: Report, tree: PyTree) -> PyTree:
-    """The same values, which have no derivatives if the solve failed."""
-    return jax.tree.map(lambda leaf: jnp.where(report.ok, leaf, jax.lax.stop_gradient(leaf)), tree)

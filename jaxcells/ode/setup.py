@@ -31,11 +31,12 @@ class Inputs(NamedTuple):
     rtol: ArrayLike
     atol: PyTree
     dt0: ArrayLike | None
+    dt_max: ArrayLike | None
 
     def problem(self, equation: Equation, times: Times) -> Problem:
         """All of it on real vectors. This is for a compiled call, where it costs no dispatch."""
         layout, dtype = Layout.of(self.y0), working_dtype(self.y0)
-        rtol, atol, dt0 = jax.lax.stop_gradient((self.rtol, self.atol, self.dt0))
+        rtol, atol, dt0, dt_max = jax.lax.stop_gradient(self[3:])
         problem = Problem(
             y0=layout.ravel(self.y0, dtype),
             constants=(),
@@ -43,6 +44,8 @@ class Inputs(NamedTuple):
             rtol=jnp.maximum(jnp.asarray(rtol, dtype), options.smallest_rtol(dtype)),
             atol=options.atol_vector(atol, layout, dtype),
             dt0=None if dt0 is None else jnp.abs(jnp.asarray(dt0, dtype)),
+            dt_max=None if dt_max is None else jnp.asarray(dt_max, dtype),
+            peak=jnp.zeros((), dtype) if atol is None else None,
             **times._asdict(),
         )
         problem = vary(problem, varying_axes((problem, self.constants)))
@@ -71,7 +74,7 @@ def set_up(
     options.check_tolerances(given.rtol, given.atol, dtype, adaptive=given.fixed_steps is None)
     sparsity = checked_sparsity(owner, given.jac_sparsity, layout.size, dtype, needs_jacobian)
     mass = checked_mass(given.mass_matrix, layout, sparsity)
-    inputs = Inputs(y0, (), mass, given.rtol, given.atol, given.dt0)
+    inputs = Inputs(y0, (), mass, given.rtol, given.atol, given.dt0, given.dt_max)
     axes, implicit = varying_axes((inputs, times)), given.method.implicit
     equation, constants = trace_equation(f, given.jac, args, layout, dtype, axes, implicit, events)
     if needs_jacobian:

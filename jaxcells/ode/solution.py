@@ -1,7 +1,6 @@
 """The result of a solve."""
 
 import dataclasses
-import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +17,7 @@ from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import dense
 from jaxcells.ode.events.declared import EventRecord
 from jaxcells.ode.status import Cause, Status, explanation
+from jaxcells.ode.throwing import explanations
 
 
 class Stats(NamedTuple):
@@ -87,7 +87,8 @@ class Solution:
 
     Attributes:
         ts: The save times.
-        ys: The structure of `y0`, with a leading axis along `ts`. NaN where not reached.
+        ys: The structure of `y0`, with a leading axis along `ts`. NaN where not reached, and at
+            padded times.
         status: A value of `Status`, as an integer array.
         stats: `stats.accepted` and `stats.rejected` count the steps, and `stats.evaluations`
             the evaluations of `f` in their stages, which leaves out Jacobians.
@@ -122,16 +123,9 @@ class Solution:
 
         It is empty if nothing failed. Call it outside `jit` and `vmap`.
         """
-        cause = self._cause or Cause(self.status, 0 * self.status, self.status >= 0)
-        parts = self.ok, (cause, self.t_end, self.stats.accepted, self.stats.rejected)
-        if concrete_or_none(self.status) is None:
+        if (ok := concrete_or_none(self.ok)) is None:
             raise TypeError("explain: expected a concrete solution, got a traced one. Return it.")
-        ok, parts = jax.tree.map(concrete_or_none, parts)
-        return "\n".join(
-            f"member {', '.join(map(str, index))}: " * bool(ok.ndim)
-            + explanation(*jax.tree.map(operator.itemgetter(tuple(index)), parts))
-            for index in np.argwhere(~ok)
-        )
+        return explanations(explanation, ok, jax.tree.map(concrete_or_none, facts_of(self)))
 
     def evaluate(self, t: Any) -> PyTree:
         """The state at a time, or at an array of times; NaN outside the part that was solved.
@@ -141,3 +135,10 @@ class Solution:
         if self._dense is None:
             raise ValueError("evaluate: expected a solve with dense=True, got one without.")
         return self._dense.evaluate(t)
+
+
+def facts_of(solution: Solution) -> tuple[Cause, Array, Array, Array]:
+    """The arguments of `explanation`."""
+    status, stats = solution.status, solution.stats
+    cause = solution._cause or Cause(status, 0 * status, status >= 0)
+    return cause, solution.t_end, stats.accepted, stats.rejected

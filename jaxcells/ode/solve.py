@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax.typing import ArrayLike
 
 from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.values import concrete_or_none
+from jaxcells.core.checks import checked_array
 from jaxcells.core.types import PyTree
 from jaxcells.ode import options
 from jaxcells.ode.adjoint import InterpolatingAdjoint
@@ -28,12 +29,20 @@ from jaxcells.ode.knots import with_knots
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.options import Options
-from jaxcells.ode.results import solution_of
+from jaxcells.ode.results import Saves, solution_of
 from jaxcells.ode.saving import Landings, Saver, Segments
 from jaxcells.ode.setup import Inputs, set_up, working_dtype
-from jaxcells.ode.solution import Solution, in_two_terms
+from jaxcells.ode.solution import Solution, facts_of, in_two_terms
 from jaxcells.ode.status import Cause, Reason, SolveError, explanation
-from jaxcells.ode.times import Times, elapsed_times, may_be_coarse, too_coarse
+from jaxcells.ode.throwing import raised_unless
+from jaxcells.ode.times import (
+    Times,
+    elapsed_times,
+    from_start,
+    may_be_coarse,
+    padded_with_inf,
+    too_coarse,
+)
 
 
 def solve(
@@ -42,10 +51,12 @@ def solve(
     ts: Any,
     args: PyTree = None,
     *,
+    t0: ArrayLike | None = None,
     method: Method = Rodas5P(),  # noqa: B008 (it is immutable)
-    rtol: Any = 1e-3,
-    atol: PyTree = 1e-6,
-    dt0: Any = None,
+    rtol: ArrayLike = 1e-3,
+    atol: PyTree = None,
+    dt0: ArrayLike | None = None,
+    dt_max: ArrayLike | None = None,
     fixed_steps: int | None = None,
     max_steps: int = 4096,
     stops: Any = None,
@@ -53,12 +64,13 @@ def solve(
     jac: Callable[[Any, PyTree, Any], Any] | None = None,
     jac_sparsity: Any = None,
     adjoint: InterpolatingAdjoint | None = None,
-    throw: bool = True,
+    throw: bool | None = None,
     events: Event | Jumps | Sequence[Event | Jumps] | None = None,
     max_events: int = 64,
     dense: bool = False,
+    progress: bool = False,
 ) -> Solution:
-    """Solve M dy/dt = f(t, y, args) from y(ts[0]) = y0.
+    """Solve M dy/dt = f(t, y, args) from y(t0) = y0.
 
     `jvp`, `grad`, `hessian` and the rest all work, with respect to `y0`, `ts`, `args` and whatever
     `f` closes over. Matrices over the state are in `ravel_pytree` order, with a complex state as
@@ -68,17 +80,20 @@ def solve(
         f: The right-hand side. It returns a pytree like `y0`.
         y0: A pytree of real or complex arrays. It fixes the dtype of the result; the arithmetic
             uses at least float32.
-        ts: The times to save at, starting with that of `y0`. They may run backwards and repeat.
+        ts: The times to save at. They may run backwards, repeat, and end in NaN as padding.
         args: Passed to `f`.
+        t0: The time of `y0`. Default: `ts[0]`.
         method: `Rodas5P()`, `Rodas4()`, `Rosenbrock23()` or, without stiffness, `Tsit5()`.
         rtol: The relative tolerance of each step.
-        atol: The absolute tolerance: a scalar, or a pytree like `y0`.
+        atol: The absolute tolerance: a scalar, or a pytree like `y0`. Default: 1e-6, times the
+            largest entry that the state has had while that is below 1.
         dt0: The size of the first step to try. Default: estimated.
+        dt_max: The longest step.
         fixed_steps: Take this many equal steps between neighbouring `ts` and `stops`, with no
             control of the error. The tolerances and `max_steps` then do not apply.
         max_steps: The most steps to accept.
         stops: Times where `f` jumps. Steps end there, and see `f` from their own side only.
-            `inf` pads.
+            `inf` or NaN pads.
         mass_matrix: A constant M, possibly singular (index 1): a matrix, a SciPy sparse matrix, or
             a vector for its diagonal. Default: the identity.
         jac: `jac(t, y, args)` gives ∂f/∂y as a matrix. It should be exact. Default: forward mode.
@@ -86,17 +101,19 @@ def solve(
             be; or "auto" to find it (extra `sparse`). The Jacobian is then computed, stored and
             factored as a sparse matrix.
         adjoint: `InterpolatingAdjoint()` for the continuous adjoint, in reverse mode only.
-        throw: Whether to raise on a failure. That is only possible outside `jit` and `vmap`.
+        throw: Whether to raise on a failure. Default: outside `jit` and `vmap`. If true, inside
+            them too, where JAX wraps the message in an error of its own.
         events: An `Event`, a `Jumps`, or a list of these.
         max_events: The most times that each `Event` may fire.
         dense: Whether to keep every step, for `sol.evaluate(t)`.
+        progress: Whether to show a progress bar for the forward pass.
 
     Returns:
-        A `Solution`. Outputs that were not reached are NaN, and all derivatives of a failed solve
-        are zero, so under `jit` or `vmap` check `ok`.
+        A `Solution`. Outputs that a failure cut off are NaN, and so are their derivatives, so
+        under `jit` or `vmap` check `ok`.
 
     Raises:
-        SolveError: If the solve fails, `throw` is true and the status is concrete.
+        SolveError: If the solve fails, the status is concrete and `throw` is not false.
 
     Example:
         >>> def decay(t, y, k):
@@ -108,16 +125,16 @@ def solve(
     """
     named = locals()
     given = Options(**{name: named[name] for name in DEFAULTS})
-    options.check_extensions(events, max_events, dense, adjoint)
+    options.check_extensions(events, max_events, dense, progress, adjoint)
     y0, ts, events = options.as_state(y0), options.as_times("ts", ts), as_events(events)
-    jumps = {k: event.times for k, event in enumerate(events) if isinstance(event, Jumps)}
-    stops, dtype = None if stops is None else options.as_times("stops", stops), working_dtype(y0)
-    times = elapsed_times(ts, stops, dtype, jumps)
-    if throw and concrete_or_none(times.good_times) == np.False_:
-        cause = Cause(*np.array([Reason.BAD_TIMES, 0, 0]))
-        raise SolveError(
-            explanation(cause, jax.tree.map(concrete_or_none, times.origin), *np.zeros(2))
-        )
+    t0 = checked_array("solve", "t0", t0, "iuf", ()) if not isinstance(t0, int | float) else t0
+    stamps, padded = from_start(t0, ts)
+    jumps = {k: padded_with_inf(e.times) for k, e in enumerate(events) if isinstance(e, Jumps)}
+    stops = None if stops is None else padded_with_inf(options.as_times("stops", stops))
+    times = elapsed_times(stamps, stops, dtype := working_dtype(y0), jumps, t0)
+    if throw is not False and concrete_or_none(times.refusal) not in (None, Reason.RUNNING):
+        facts = Cause(times.refusal, *np.zeros(2)), times.origin, *np.zeros(2)
+        raise SolveError(explanation(*jax.tree.map(concrete_or_none, facts)))
 
     with jax.default_matmul_precision("highest"):
         equation, inputs = set_up(
@@ -125,21 +142,17 @@ def solve(
         )
         stops, knots = with_knots(stops, equation.rhs, inputs.constants, dtype)
         if knots:
-            times = elapsed_times(ts, stops, dtype, jumps)
+            times = elapsed_times(stamps, stops, dtype, jumps, t0)
         # Only the steps that the error asks for count against max_steps.
         steps = max_steps + knots + sum(map(len, jumps.values()))
-        driver = _driver(equation, given, steps, len(ts), max_events, dense)
+        driver = _driver(equation, given, steps, len(stamps), max_events, dense, progress)
         checks_time = "t" in equation.rhs.traits.result and may_be_coarse(times)
-        rest = in_two_terms(ts[0], dtype)[1] if isinstance(ts, np.ndarray) else np.zeros((), dtype)
+        on_host = isinstance(stamps, np.ndarray)
+        rest = in_two_terms(stamps[0], dtype)[1] if on_host else np.zeros((), dtype)
+        saves = Saves(jnp.asarray(ts, dtype), jnp.asarray(stamps[-1], dtype), padded, rest)
         with jax.disable_jit(False):  # f has been traced, and the solver's own NaNs are no errors.
-            static = _Static(driver, adjoint, checks_time)
-            solution = _solve(
-                static, jnp.asarray(ts, dtype), rest if dense else None, inputs, times
-            )
-
-    if throw and concrete_or_none(solution.status) not in (None, Reason.DONE, Reason.EVENT):
-        raise SolveError(solution.explain())
-    return solution
+            solution = _solve(_Static(driver, adjoint, checks_time), saves, inputs, times)
+    return raised_unless(solution.ok, solution, throw, explanation, facts_of(solution))
 
 
 DEFAULTS = {
@@ -149,7 +162,13 @@ DEFAULTS = {
 
 
 def _driver(
-    equation: Equation, given: Options, max_steps: int, saves: int, max_events: int, dense: bool
+    equation: Equation,
+    given: Options,
+    max_steps: int,
+    saves: int,
+    max_events: int,
+    dense: bool,
+    progress: bool,
 ) -> Driver:
     method, fixed = given.method, given.fixed_steps
     events = Events(equation.effects, max_events) if equation.effects else None
@@ -160,7 +179,7 @@ def _driver(
     else:
         saver = Segments(method.dense_rows) if saves > 2 else Saver()
     control = Fixed(max_steps, fixed) if fixed else Adaptive(max_steps)
-    return Driver(equation, method, control, saver, events)
+    return Driver(equation, method, control, saver, events, progress)
 
 
 class _Static(NamedTuple):
@@ -176,17 +195,16 @@ def _solve(static: _Static, *arrays: PyTree) -> Solution:
     return with_auto_axes(functools.partial(_solution, static), *arrays)
 
 
-def _solution(static: _Static, ts: Array, rest: Array, inputs: Inputs, times: Times) -> Solution:
+def _solution(static: _Static, saves: Saves, inputs: Inputs, times: Times) -> Solution:
     driver, adjoint, checks_time = static
     problem = inputs.problem(driver.equation, times)
+    problem = problem.having_seen(problem.y0)
     if checks_time:
         frozen = jax.lax.stop_gradient(problem)
         coarse = too_coarse(frozen, driver.equation.bind(frozen.constants).rhs)
-        problem = problem._replace(good_times=problem.good_times & ~coarse)
+        refusal = jnp.where(coarse, Reason.COARSE_TIMES.value, problem.refusal)
+        problem = problem._replace(refusal=refusal)
     if isinstance(driver.saver, Segments) and driver.saver.from_start:
-        problem = problem._replace(saves=jnp.pad(problem.saves, (1, 0))[: len(ts)])
+        problem = problem._replace(saves=jnp.pad(problem.saves, (1, 0))[: len(saves.padded)])
     result = (integrate if adjoint is None else with_adjoint)(driver, problem)
-    if checks_time:
-        reason = jnp.where(coarse, Reason.COARSE_TIMES.value, result.report.reason)
-        result = result._replace(report=result.report._replace(reason=reason))
-    return solution_of(driver, ts, inputs.y0, problem, result, rest)
+    return solution_of(driver, saves, inputs.y0, problem, result)

@@ -16,8 +16,8 @@ class Status(enum.IntEnum):
         STEP_TOO_SMALL: No step size meets the tolerance: the solution blows up, `f` jumps, or,
             if no step was accepted, `y0` violates the algebraic equations.
         NOT_FINITE: `y0`, `f` or its Jacobian is NaN or infinite, however small the step.
-        BAD_TIMES: `ts` is not finite, a stop or a jump is NaN, `ts` changes direction, or the
-            times are too large for the dtype to resolve what `f` does with them.
+        BAD_TIMES: `ts` is not finite or changes direction, a jump lies before it and there is no
+            `t0`, or the times are too large for the dtype to resolve.
         EVENT: A terminal `Event` fired. That is no failure.
         MAX_EVENTS: An `Event` fired more than `max_events` times, or ever faster without end.
 
@@ -68,6 +68,8 @@ class Reason(enum.IntEnum):
     BAD_EFFECT = 43
     BAD_TIMES = 4
     COARSE_TIMES = 14
+    COARSE_STAMPS = 24
+    EARLY_JUMP = 34
     EVENT = 5
     MAX_EVENTS = 6
 
@@ -110,7 +112,8 @@ def growth(y0: Array, y: Array) -> Array:
 
 
 _ADVICE = {
-    Reason.MAX_STEPS: "it used all max_steps steps. Raise max_steps or loosen rtol and atol.",
+    Reason.MAX_STEPS: "it used all max_steps steps. Raise max_steps or any dt_max, or loosen rtol "
+    "and atol.",
     Reason.JACOBIAN: "it used all max_steps steps, since the Jacobian is far stiffer than f. "
     "Check jac, if given. A custom_jvp or stop_gradient in f, such as a surrogate gradient, also "
     "changes the Jacobian: pass the true one as jac, or use method=Tsit5(), which needs none.",
@@ -131,8 +134,12 @@ _ADVICE = {
     "and steps that chatter there have no derivative. Smooth the switch, as with tanh for sign.",
     Reason.MAX_EVENTS: "an Event fired more than max_events times, or ever faster without end, as "
     "for a ball that comes to rest. Raise max_events, or add a terminal Event that comes first.",
-    Reason.BAD_TIMES: "expected ts to be finite and to run in one direction, and no NaN in stops "
-    "or in the times of Jumps.",
+    Reason.BAD_TIMES: "expected t0 and then ts to be finite and to run in one direction, with NaN "
+    "only as padding at the end, and the times of any Path to be valid.",
+    Reason.COARSE_STAMPS: "the times are so large that their dtype has rounded the gaps between "
+    "them. Pass integers or NumPy's float64, or subtract the origin before they enter jit.",
+    Reason.EARLY_JUMP: "a jump lies before ts[0], which is taken for the time of y0. Give t0, the "
+    "time of y0; jumps before that are ignored.",
     Reason.COARSE_TIMES: "f depends on t, and at times this large the dtype of y0 rounds t too "
     "coarsely for it. Shift the origin, so that ts starts near 0, or use float64.",
 }

@@ -91,7 +91,7 @@ def steady_state(
         with jax.disable_jit(False):
             plan = Plan(equation, given.method, given.max_steps, dtype)
             result, report = _steady(plan, inputs, times)
-    if given.throw and concrete_or_none(result.status):
+    if given.throw is not False and concrete_or_none(result.status):
         raise _failure(*map(concrete_or_none, (result.status, *report)), method=given.method)
     return result
 

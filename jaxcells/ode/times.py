@@ -1,5 +1,6 @@
 """From the user's times to time elapsed since the start."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ from jax import Array
 
 from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.unvmap import where_needed
-from jaxcells._jax.values import concrete_or_none
+from jaxcells._jax.values import concrete_or_none, eagerly_if, is_traced
+from jaxcells.core import stamps
 from jaxcells.core.placement import widened
 from jaxcells.core.types import DType
 from jaxcells.ode.problem import Problem, Schedule, Stops
+from jaxcells.ode.status import Reason
 
 # Nearer to 0 than this many spans, t is about as fine as the elapsed time.
 _FAR = 16
@@ -26,21 +29,63 @@ class Times(NamedTuple):
     origin: Array
     direction: Array
     saves: Array
-    good_times: Array
+    refusal: Array
     stops: Stops | None
     jumps: Schedule | None
 
 
-def elapsed_times(ts: Any, stops: Any, dtype: DType, jumps: Mapping[int, Any]) -> Times:
+def from_start(t0: Any, ts: Any) -> tuple[Any, Any]:
+    """The time of `y0` and then the saves, with the last real time in place of padding; and which
+    are padding.
+    """
+    xp: Any = jnp if any(isinstance(t, jax.Array) for t in (t0, ts)) else np
+    if t0 is not None:
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = xp.result_type(ts, t0)
+        dtype = widened(dtype) if xp is jnp and jnp.issubdtype(dtype, jnp.floating) else dtype
+        ts = xp.concatenate([xp.asarray(t0, dtype)[None], xp.asarray(ts, dtype)])
+    if not jnp.issubdtype(ts.dtype, jnp.floating) or (xp is np and not np.isnan(ts[-1])):
+        return ts, np.zeros(len(ts), bool)
+    return (_without_padding if xp is np else _traced_without_padding)(xp, ts)
+
+
+def _without_padding(xp: Any, ts: Any) -> tuple[Any, Any]:
+    places = xp.arange(len(ts))
+    last = xp.where(xp.isnan(ts), 0, places).max()
+    return xp.where(places > last, ts[last], ts), places > last
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _traced_without_padding(xp: Any, ts: Array) -> tuple[Array, Array]:
+    return with_auto_axes(functools.partial(_without_padding, xp), ts)
+
+
+def padded_with_inf(times: Any) -> Any:
+    """Stops or the times of jumps, in which NaN pads as `inf` does."""
+    xp: Any = jnp if isinstance(times, jax.Array) else np
+    floating = jnp.issubdtype(times.dtype, jnp.floating)
+    return xp.where(xp.isnan(times), np.inf, times) if floating else times
+
+
+def elapsed_times(
+    ts: Any, stops: Any, dtype: DType, jumps: Mapping[int, Any], t0: Any = None
+) -> Times:
     """Take the differences in the precision that the times came in, and round only afterwards.
 
-    `jumps` has the times of each `Jumps`, by its position among the events.
+    `ts` begins with the start, which is `t0` if the user gave one. `jumps` has the times of each
+    `Jumps`, by its position among the events.
     """
     if stops is not None and not len(stops):
         stops = None
     xp: Any = jnp if any(isinstance(t, jax.Array) for t in (ts, stops, *jumps.values())) else np
+    ts = jnp.asarray(ts) if xp is jnp and isinstance(ts, np.ndarray) else ts
+    refusal = np.int32(Reason.RUNNING)
+    if _may_be_rounded(ts, t0):
+        with eagerly_if(not is_traced(ts)):
+            coarse = _are_too_coarse(ts)
+        coarse = coarse if xp is jnp else np.asarray(coarse)
+        refusal = xp.where(coarse, Reason.COARSE_STAMPS.value, refusal)
     if xp is jnp:
-        ts = jnp.asarray(ts)
         ts = ts.astype(widened(ts.dtype)) if jnp.issubdtype(ts.dtype, jnp.floating) else ts
     elif ts.dtype.kind != "i":
         ts = ts.astype(np.float64)
@@ -55,11 +100,35 @@ def elapsed_times(ts: Any, stops: Any, dtype: DType, jumps: Mapping[int, Any]) -
             stops = Stops((direction * (stops - ts[0])).astype(dtype), xp.asarray(stops, dtype))
         if labels := [(k, i) for k, times in jumps.items() for i in range(len(times))]:
             times = xp.concatenate([xp.asarray(times) - ts[0] for times in jumps.values()])
-            good &= ~xp.isnan(times).any()
+            if t0 is None:  # The first save may have been taken for the start by oversight.
+                early = (xp.isfinite(times) & (direction * times < 0)).any()
+                refusal = xp.where(early, Reason.EARLY_JUMP.value, refusal)
             times, source, number = in_order(direction, times, *np.array(labels, np.int32).T)
             schedule = Schedule((direction * times).astype(dtype), source, number)
     saves = xp.where(good, elapsed[min(1, len(ts) - 1) :], 0)
-    return Times(xp.asarray(ts[0], dtype), direction.astype(dtype), saves, good, stops, schedule)
+    refusal = xp.where(good, refusal, Reason.BAD_TIMES.value).astype(np.int32)
+    return Times(xp.asarray(ts[0], dtype), direction.astype(dtype), saves, refusal, stops, schedule)
+
+
+def _may_be_rounded(ts: Any, t0: Any) -> bool:
+    """Seen from a start of 0, every time has all its digits. So has float64 on the host."""
+    if len(ts) < 2 or not jnp.issubdtype(ts.dtype, jnp.floating):
+        return False
+    known = concrete_or_none(ts if t0 is None else t0)
+    exact = isinstance(ts, np.ndarray) and ts.dtype.itemsize >= 8
+    return not exact and (known is None or bool(known.ravel()[0] != 0))
+
+
+@jax.jit
+def _are_too_coarse(ts: Array) -> Array:
+    """Whether rounding has spoilt the time from the start to the saves."""
+
+    def judged(wide: Array) -> Array:
+        spacings, whole = stamps.spacing(wide, ts.dtype), wide % 1 == 0
+        gaps, spacings = wide[1:] - wide[0], jnp.maximum(spacings[1:], spacings[0])
+        return stamps.too_coarse(gaps, spacings, whole[1:] & whole[0], gaps == gaps)
+
+    return with_auto_axes(judged, jax.lax.stop_gradient(ts).astype(widened(ts.dtype)))
 
 
 def _in_order(direction: Any, times: Any, *labels: Any) -> list[Any]:

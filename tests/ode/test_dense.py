@@ -71,6 +71,6 @@ def test_large_times_keep_their_digits_in_float32():
 @pytest.mark.slow
 def test_without_it():
     plain = jc.solve(lambda t, y, _: -y, 1.0, [0, 1])
-    assert isinstance(plain, jc.Solution) and len(plain) == 4
+    assert isinstance(plain, jc.Solution) and plain.events == ()
     with pytest.raises(ValueError, match="dense=True"):
         jc.solve(lambda t, y, _: -y, 1.0, [0, 1], events=[]).evaluate(0.5)

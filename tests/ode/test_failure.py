@@ -112,3 +112,73 @@ def test_times_too_large_for_the_dtype_to_resolve(options):
         with pytest.raises(jc.SolveError, match="BAD_TIMES.*Shift the origin"):
             run(1.7e9, 10.0, span)
     assert_allclose(run(1e4, 10.0, 60), 10 * np.sin([0, 3, 6]), atol=2e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("copies", "options"),
+    [
+        (1, {}),  # by the probes
+        (8, {}),  # by the replay
+        (1, {"dense": True}),
+        (1, {"fixed_steps": 8}),
+        (1, {"adjoint": jc.InterpolatingAdjoint()}),
+    ],
+    ids=str,
+)
+def test_what_was_reached_has_its_derivative_and_the_rest_has_nan(copies, options):
+    def results(rates):
+        ts = [0, 0.5, 2]
+        sol = jc.solve(square, 1.0, ts, rates.mean() * jnp.ones(copies), **given)
+        return jnp.append(sol.ys, jnp.stack([sol.y_end, sol.t_end]))
+
+    def square(t, y, k):
+        return k.mean() * y**2
+
+    given = {"method": jc.Tsit5(), "rtol": 1e-5} | options
+    slopes = jax.jit(jax.vmap(jax.jacrev(results)))(np.array([[1.0], [0.25]]))[..., 0]
+    assert_allclose(slopes[0], [0, 2, np.nan, np.nan, np.nan], rtol=1e-3)  # t / (1 − k t)²
+    assert_allclose(slopes[1], [0, 0.5 / 0.875**2, 8, 8, 0], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_forward_mode_and_second_derivatives_of_a_failure():
+    def saves(k):
+        return jc.solve(square, 1.0, [0, 0.5, 2], k, method=jc.Tsit5(), rtol=1e-5).ys
+
+    second, first = jax.jit(jax.jacfwd(lambda k: (jax.jacfwd(saves)(k),) * 2, has_aux=True))(1.0)
+    assert_allclose([first, second], [[0, 2, np.nan], [0, 4, np.nan]], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_throw_raises_under_jit_and_explain_names_each_member():
+    def run(k, throw):
+        return jc.solve(square, 1.0, [0, 2], k, method=jc.Tsit5(), throw=throw)
+
+    rates = jnp.array([0.1, 1, np.nan])
+    text = jax.vmap(lambda k: run(k, None))(rates).explain().splitlines()
+    with pytest.raises(jc.SolveError) as alone:
+        run(rates[1], None)
+    assert text[0][:30] == f"member 1: {alone.value}"[:30] and "blows up" in text[0]
+    assert len(text) == 2 and text[1].startswith("member 2: solve failed with NOT_FINITE")
+
+    slopes = jax.jit(jax.vmap(jax.grad(lambda k: run(k, True).ys[-1])))
+    assert_allclose(slopes(jnp.full(3, 0.25)), 8, rtol=1e-2)
+    with pytest.raises(Exception, match="member 1: solve failed .* blows up"):
+        slopes(rates).block_until_ready()
+
+
+@pytest.mark.slow
+def test_a_progress_bar_runs_once_for_a_gradient(capsys):
+    def end(k):
+        return jc.solve(square, 1.0, [0, 2], k, method=jc.Tsit5(), progress=True).ys[-1]
+
+    assert_allclose(jax.jit(jax.grad(end))(0.25), 8, rtol=1e-2)
+    jax.effects_barrier()
+    shown = capsys.readouterr().err
+    assert shown.count("\n") == 1 and "100/100" in shown
+
+
+def test_evaluations_are_counted():
+    stats = jc.solve(square, 1.0, [0, 2], 0.25, method=jc.Tsit5()).stats
+    assert stats.evaluations == 1 + 6 * (stats.accepted + stats.rejected)

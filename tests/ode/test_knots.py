@@ -27,7 +27,7 @@ def stops_of(monkeypatch):
     class Found(Exception):
         pass
 
-    def spy(static, ts, rest, inputs, times):
+    def spy(static, saves, inputs, times):
         raise Found([] if times.stops is None else times.stops.times)
 
     def stops_of(f, y0=0.0, **options):

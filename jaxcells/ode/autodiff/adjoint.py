@@ -30,8 +30,8 @@ from jaxcells.ode.control.shift import time_weights
 from jaxcells.ode.driver import Driver, Result
 from jaxcells.ode.equation import Equation, system_from
 from jaxcells.ode.events.saltation import Switched, saltation
-from jaxcells.ode.indexing import row
-from jaxcells.ode.problem import Problem
+from jaxcells.ode.indexing import count_below, count_up_to, row
+from jaxcells.ode.problem import DEFAULT_ATOL, Problem
 from jaxcells.ode.saving import Saver, Segments
 from jaxcells.ode.status import Report
 from jaxcells.ode.step import Values
@@ -90,7 +90,8 @@ def _forward(driver: Driver, marked: Any) -> tuple[Any, Any]:
     warn_of_omissions(driver, [flags])
     forward = _Forward(problem, values.saved[0], dense.starts(values.saved[0], report.accepted))
     reached = (problem.saves <= report.elapsed) & (report.accepted > 0)
-    result = Result(jax.vmap(forward.at)(problem.saves), reached, report, Values(values.y, []))
+    ys = jax.vmap(forward.at)(jnp.where(reached, problem.saves, 0))
+    result = Result(ys, reached, report, Values(values.y, []))
     return result, (forward, report, perturbed)
 
 
@@ -232,8 +233,9 @@ def _sweep(
             direction=-jnp.ones_like(start),
             saves=(place.elapsed - start)[None],
             stops=None,
-            atol=problem.atol.min(),
+            atol=problem.atol.min() if problem.peak is None else DEFAULT_ATOL + 0 * start,
             dt0=place.size,
+            peak=None,
         )
         values, done, _ = driver.solve(driver.prepare(backward))
         index = jnp.maximum(place.segment - (start == segment[0]).astype(jnp.int32), 0)
@@ -246,10 +248,14 @@ def _sweep(
             index < place.segment,
         )
 
-    count = jnp.int32(len(problem.saves))
-    last = _Place(z, problem.saves[-1], report.accepted - 1, count, report.size, report.ok)
+    # After a failure, the way back starts from the last save that was reached.
+    count = count_up_to(problem.saves, report.elapsed) * (report.accepted > 0).astype(jnp.int32)
+    end = jnp.maximum(next_save(count), 0)
+    segment = jnp.maximum(count_below(forward.starts, end) - 1, 0)
+    first = jnp.where(report.ok, report.size, row(forward.segments, segment)[1])
+    last = _Place(z, end, segment, count, first, report.ok)
     return jax.lax.while_loop(
-        lambda place: report.ok & ((place.elapsed > 0) | (place.saves > 0)),
+        lambda place: (place.elapsed > 0) | (place.saves > 0),
         piece,
         vary(last, varying_axes(problem)),
     ).z
@@ -273,10 +279,14 @@ def _backward(driver: Driver, residuals: Any, cotangents: Any) -> tuple[PyTree]:
     )
     equation, layout = _AdjointEquation(driver, perturbed.constants), Layout.of(inputs)
     z = jnp.zeros_like(problem.y0, shape=(size + 1 + layout.size,))
-    backward = dataclasses.replace(driver, equation=cast(Equation, equation), saver=Saver())
+    backward = dataclasses.replace(
+        driver, equation=cast(Equation, equation), saver=Saver(), progress=False
+    )
     z = unit * _sweep(backward, equation, forward, report, z, given / unit)
 
-    of_saves = jax.vjp(jax.vmap(forward.at), problem.saves)[1](given)[0]
+    of_saves = jax.vjp(jax.vmap(forward.at), jnp.minimum(problem.saves, report.elapsed))[1](given)[
+        0
+    ]
     # Moving the origin with the saves held in place is the same as moving y0 against the flow.
     slope = system_from(driver.equation, problem, jnp.zeros_like(problem.origin)).rhs(
         problem.origin, problem.y0
@@ -293,7 +303,8 @@ def _backward(driver: Driver, residuals: Any, cotangents: Any) -> tuple[PyTree]:
             for i, value in enumerate(problem.constants)
         ),
     )
-    return (select(report.ok, gradient, jax.tree.map(jnp.zeros_like, gradient)),)
+    any_reached = (problem.saves[0] <= report.elapsed) & (report.accepted > 0)
+    return (select(any_reached, gradient, jax.tree.map(jnp.zeros_like, gradient)),)
 
 
 with_adjoint.defvjp(_forward, _backward, symbolic_zeros=True)

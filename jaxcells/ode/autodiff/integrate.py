@@ -106,14 +106,15 @@ class _Integrate(Operation):
         else:
             values, report, tape = driver.solve(problem, tape=blank)
         assert tape is not None
+        until = jnp.where(report.ok, jnp.inf, driver.last_result(problem, values, report))
         if count:  # A higher derivative reads none of these, but has the same results.
             found = tape.sensitivities or jax.tree.map(
                 lambda v: jnp.full_like(v, jnp.nan, shape=(*v.shape, count)), values
             )
-            found = jax.tree.map(lambda slope: jnp.where(report.ok, slope, 0), found)
+            found = jax.tree.map(lambda slope: jnp.where(until >= 0, slope, 0), found)
             tape = dataclasses.replace(tape, sensitivities=found)
-        taken = jnp.where(report.ok, report.accepted, 0)
-        return values, report, dataclasses.replace(tape, steps=taken)
+        taken = jnp.where(until >= 0, report.accepted, 0)
+        return values, report, dataclasses.replace(tape, steps=taken, until=until)
 
     def on_one_cpu(self, *leaves: Any) -> Callable[..., Arrays] | None:
         size = self.batch.structure.unflatten(leaves).y0.shape[-1]

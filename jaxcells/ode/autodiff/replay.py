@@ -106,7 +106,8 @@ class _Run:
 
         def one(problem: Problem, tape: Tape, point: Point, limit: Array) -> PyTree:
             # An idle member takes an empty step from its start, which is sure to be finite.
-            active, idle = index < tape.steps, self.driver.first_point(problem, True).bare()
+            active = (index < tape.steps) & (point.elapsed <= tape.until)
+            idle = self.driver.first_point(problem, True).bare()
             end = limit if self.driver.in_lockstep else tape.end(index, point.elapsed, limit)
             start, end, limit = _either(
                 active, (point, end, limit), (idle, idle.elapsed, idle.elapsed)

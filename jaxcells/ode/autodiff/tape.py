@@ -60,7 +60,10 @@ class Tape:
     """The size of every step, and the point that each block starts from."""
 
     blocks: Blocks
-    steps: Array  # 0 if the solve failed
+    steps: Array  # 0 if the solve failed before it had any result
+    # The elapsed time of its last result. The steps from there to a failure are not taken again,
+    # since their slopes may be infinite.
+    until: Array
     sizes: Array
     points: Point
     # By the number of effects so far: a step, and the event that cut it short.
@@ -75,7 +78,7 @@ class Tape:
         zero, none = point.elapsed, jnp.int32(0)
         log = rows_of((none, Firing(none, zero, zero > 0, zero)), firings + 1) if firings else None
         choices = sizes.astype(jnp.int32) if chooses else None
-        return cls(blocks, none, sizes, rows_of(point.bare(), blocks.count + 1), log, choices)
+        return cls(blocks, none, zero, sizes, rows_of(point.bare(), blocks.count + 1), log, choices)
 
     @staticmethod
     def rounded(size: Array) -> Array:

@@ -10,12 +10,14 @@ from jax import Array
 from jaxcells.ode.control.errors import Errors
 from jaxcells.ode.indexing import count_up_to
 from jaxcells.ode.methods.base import Method
-from jaxcells.ode.problem import Problem, smallest_size
+from jaxcells.ode.problem import Problem, resolved_size, smallest_size
 from jaxcells.ode.status import Reason
+from jaxcells.ode.step import Taken
 
 # The bounds on the factor from one step's size to the next. Wider ones trust the error estimate too
 # far; narrower ones waste steps. The first size is a mere guess, so it may grow by more.
 SHRINK, _GROW, _GROW_FIRST = 0.2, 10.0, 1e4
+_STRETCH = 1.01  # by which a step may grow to reach a breakpoint, and so spare a tiny one
 _ERROR_FLOOR = 1e-4  # A smaller remembered error would hold the next step back.
 # The dense output joins the error test once it has been off by this many tolerances.
 _DENSE_ALARM = 10
@@ -52,6 +54,12 @@ class Controller(NamedTuple):
             accepted=self.accepted + accept.astype(jnp.int32),
             rejected=self.rejected + (running & ~accept).astype(jnp.int32),
         )
+
+    def bounded(self, problem: Problem) -> "Controller":
+        """The controller, whose next step stays within `dt_max` even if it is stretched to land."""
+        if problem.dt_max is None:
+            return self
+        return self._replace(size=jnp.minimum(self.size, problem.dt_max / _STRETCH))
 
     def failure(self, elapsed: Array, finite: Array, max_steps: int) -> Array:
         """Why no further step can be tried from `elapsed`, or `Reason.RUNNING`."""
@@ -144,7 +152,21 @@ class Adaptive(Control):
 
 def end(start: Array, size: Array, limit: Array) -> Array:
     """Where a step of this size ends. One that would nearly reach `limit` lands on it."""
-    return jnp.where(start + 1.01 * size >= limit, limit, start + size)
+    return jnp.where(start + _STRETCH * size >= limit, limit, start + size)
+
+
+def judging(problem: Problem, taken: Taken) -> Problem:
+    """The problem with the `atol` for a step, which by default counts the step's end too.
+
+    Where a state leaves 0 at a kink or as a root, a step's error is the same share of its end
+    however short it is. So a step that is too short to matter is judged at the scale of 1.
+    """
+    if problem.peak is None:
+        return problem
+    start, y = taken.before.elapsed, taken.before.y + taken.step.increment
+    at_rest = jnp.where(problem.peak > 0, 0, 1e-8 * jnp.minimum(problem.saves[-1], 1))
+    short = taken.end - start <= jnp.maximum(resolved_size(start), at_rest)
+    return problem.having_seen(jnp.where(short, 1, y))
 
 
 def sizes(problem: Problem, errors: Errors, y: Array, floor: Array | float = 0) -> Errors:

@@ -6,14 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells._jax.unvmap import where_needed
+from jaxcells._jax.unvmap import unvmap_max, where_needed
+from jaxcells.core.placement import vary, varying_axes
 from jaxcells.ode import dense
 from jaxcells.ode.control.shift import tangent_of
-from jaxcells.ode.indexing import count_up_to, row, rows_of
+from jaxcells.ode.indexing import count_below, count_up_to, row, rows_of
 from jaxcells.ode.methods.base import Step
 from jaxcells.ode.problem import Problem, resolved_size
 from jaxcells.ode.step import Taken
 from jaxcells.ode.system import System
+
+# A defect of so many tolerances means a pulse. A good step's own reaches about a tenth of it.
+_MISSED = 30
 
 
 class Errors(NamedTuple):
@@ -75,6 +79,35 @@ def defects(
     # Each derivative in time magnifies the polynomial's rounding by 1/h. Shorter steps are no cure.
     rounding = 1e3 * jnp.finfo(y.dtype).eps * jnp.exp(3 * lag / jax.lax.stop_gradient(h)) * y
     return found, jnp.concatenate([values, rounding[None] / rtol])
+
+
+def of_forcing(problem: Problem, system: System, taken: Taken, gamma: float) -> Array:
+    """Whether f, at a save within the step, is far from the slope of the step's polynomial.
+
+    The stages may have passed over a pulse in t. The saves are the best sign of how fine one is.
+    """
+    step = taken.step._replace(solve=None)
+    start, end, until, y, step = jax.lax.stop_gradient(
+        (taken.before.elapsed, taken.end, taken.after.elapsed, taken.before.y, step)
+    )
+    h, magnitude = problem.direction * (end - start), jnp.maximum(abs(y), abs(y + step.increment))
+
+    def curve(theta: Array) -> Array:
+        return dense.polynomial(y, step.increment, list(step.dense), theta)
+
+    def look(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        save = row(problem.saves, jnp.minimum(carry[0], len(problem.saves) - 1))
+        theta = (save - start) / (end - start)
+        value, slope = jax.jvp(curve, (theta,), (jnp.ones_like(theta),))
+        f, solve = system.rhs(problem.time(save), value), taken.step.solve
+        defect = (h * f - slope) / 4 if solve is None else solve(f, -gamma * slope)
+        size = problem.error_size(jax.lax.stop_gradient(defect), jnp.maximum(magnitude, abs(value)))
+        return carry[0] + 1, carry[1] | ((carry[0] < last) & (size > _MISSED))
+
+    first, last = count_up_to(problem.saves, start), count_below(problem.saves, until)
+    last = jnp.where(end - start > resolved_size(start), last, first)
+    blank = vary((first, first < 0), varying_axes(y))
+    return jax.lax.while_loop(lambda c: unvmap_max((c[0] < last) & ~c[1]), look, blank)[1]
 
 
 def of_jacobian(problem: Problem, system: System, taken: Taken) -> Array:
