@@ -51,6 +51,7 @@ class SolveError(RuntimeError):
     """
 
 
+@enum.unique
 class Reason(enum.IntEnum):
     """A `Status` in more detail: the last decimal digit is the status."""
 
@@ -114,7 +115,7 @@ def growth(y0: Array, y: Array) -> Array:
 _ADVICE = {
     Reason.MAX_STEPS: "it used all max_steps steps. Raise max_steps or any dt_max, or loosen rtol "
     "and atol.",
-    Reason.JACOBIAN: "it used all max_steps steps, since the Jacobian is far stiffer than f. "
+    Reason.JACOBIAN: "the steps get nowhere, since the Jacobian is far stiffer than f. "
     "Check jac, if given. A custom_jvp or stop_gradient in f, such as a surrogate gradient, also "
     "changes the Jacobian: pass the true one as jac, or use method=Tsit5(), which needs none.",
     Reason.STEP_TOO_SMALL: "the step size fell to the rounding error of time. If f jumps here, "

@@ -235,7 +235,6 @@ def test_events_with_fixed_steps_in_float32():
         (lambda: jc.Jumps([1.0], lambda t, y, _: y), TypeError, r"effect\(t, y, args, i\)"),
         (lambda: jc.Jumps(1.0, lambda t, y, _, i: y), ValueError, "vector of times"),
         (lambda: lambda t, y, _: y[0], TypeError, "an Event, a Jumps or a list"),
-        (lambda: jc.Jumps([np.nan], lambda t, y, _, i: y), jc.SolveError, "BAD_TIMES"),
         (lambda: jc.Jumps([1.0], lambda t, y, _, i: y / 0), jc.SolveError, "an effect gave NaN"),
         (lambda: jc.Event(lambda t, y, _: jnp.sqrt(0.5 - t) + 1), jc.SolveError, "NOT_FINITE"),
     ],

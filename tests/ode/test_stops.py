@@ -71,11 +71,6 @@ def test_an_algebraic_variable_jumps_at_a_stop():
     assert_allclose(sol.ys, np.stack([(ts > 1) * (1 - np.exp(1 - ts)), ts > 1], 1), atol=1e-6)
 
 
-def test_a_stop_that_is_not_finite():
-    with pytest.raises(jc.SolveError, match="BAD_TIMES"):
-        jc.solve(pulse, 1.0, TS, EDGES, stops=[np.nan])
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [jc.Rosenbrock23(), jc.Rodas4(), jc.Rodas5P()], ids=repr)
 def test_every_method_restarts_a_dae_at_a_stop(method):

@@ -65,6 +65,9 @@ class Controller(NamedTuple):
         """Why no further step can be tried from `elapsed`, or `Reason.RUNNING`."""
         stalled = jnp.where(finite, Reason.STEP_TOO_SMALL.value, Reason.NOT_FINITE.value)
         blamed = self.held_back > self.accepted // 16
+        stalled = jnp.where(
+            finite & (self.held_back > self.accepted), Reason.JACOBIAN.value, stalled
+        )
         spent = jnp.where(blamed, Reason.JACOBIAN.value, Reason.MAX_STEPS.value)
         reason = jnp.where(self.size >= smallest_size(elapsed), Reason.RUNNING.value, stalled)
         return jnp.where(self.accepted >= min(max_steps, 2**31 - 1), spent, reason).astype(
