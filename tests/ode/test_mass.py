@@ -1,5 +1,7 @@
 """Mass matrices and DAEs of index 1, against closed forms."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,7 +36,7 @@ def solved(k=1.5, m=0.0, left=EYE, right=EYE, offset=0.0, ts=TS, **options):
     mass = left @ jnp.diag(jnp.array([1, m])) @ right
     options = {"rtol": 1e-7, "atol": 1e-9, "max_steps": 20_000} | options
     sol = jc.solve(mixed, y0, ts, (k, m, left, right), mass_matrix=mass, **options)
-    return sol._replace(ys=sol.ys @ right.T)
+    return dataclasses.replace(sol, ys=sol.ys @ right.T)
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Values: states, times and tolerances."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcells as jc
+from jaxcells.ode.methods.base import Method, Step
 
 
 def decay(t, y, rate):
@@ -116,3 +119,35 @@ def test_nested_batches_of_larger_systems():
 
     got = jax.vmap(jax.vmap(end, (0, None)), (None, 0))(y0, rates)
     assert_allclose(got, np.multiply.outer(np.exp(-rates), y0), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_method_keeps_a_state_and_its_choices_are_replayed():
+    @dataclasses.dataclass(frozen=True)
+    class Alternating(Method):
+        """Euler's method in 1, 2, 3, 1, ... substeps."""
+
+        order, error_order, dense_rows, implicit, chooses = 1, 2, 1, False, True
+
+        def first_state(self, slope, unbroken):
+            return jnp.zeros(())
+
+        def choose(self, state, size):
+            return 1 + state.astype(jnp.int32) % 3
+
+        def step(self, system, t, h, y, state, choice):
+            z = y
+            for i in range(3):
+                z = jnp.where(i < choice, z + h / choice * system.rhs(t, z), z)
+            return Step(z - y, 0 * y, 0 * y[None], choice, None if state is None else state + 1)
+
+    def end(k):
+        sol = jc.solve(lambda t, y, k: -k * y, 1.0, [0, 2], k, method=Alternating(), fixed_steps=4)
+        return sol.ys[-1], sol.stats.evaluations
+
+    def exact(k):
+        return jnp.prod((1 - k / 2 / jnp.array([1, 2, 3, 1])) ** jnp.array([1, 2, 3, 1]))
+
+    (value, evaluations), slope = jax.value_and_grad(end, has_aux=True)(0.7)
+    assert_allclose([value, slope], jax.value_and_grad(exact)(0.7), rtol=1e-5)
+    assert evaluations == 1 + 7

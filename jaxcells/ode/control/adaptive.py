@@ -66,7 +66,7 @@ class Controller(NamedTuple):
         stalled = jnp.where(finite, Reason.STEP_TOO_SMALL.value, Reason.NOT_FINITE.value)
         blamed = self.held_back > self.accepted // 16
         stalled = jnp.where(
-            finite & (self.held_back > self.accepted), Reason.JACOBIAN.value, stalled
+            finite & (4 * self.held_back > self.accepted), Reason.JACOBIAN.value, stalled
         )
         spent = jnp.where(blamed, Reason.JACOBIAN.value, Reason.MAX_STEPS.value)
         reason = jnp.where(self.size >= smallest_size(elapsed), Reason.RUNNING.value, stalled)
