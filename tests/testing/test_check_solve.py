@@ -1,5 +1,6 @@
 """`check_solve` passes healthy solves, and blames the right option for the others."""
 
+import dataclasses
 import re
 
 import jax
@@ -106,7 +107,7 @@ def test_a_stop_follows_the_parameter_that_sets_it_and_no_other(x64):
 def test_other_options_reach_every_solve_and_nan_agrees_with_nan(x64, monkeypatch):
     def ending(f, y0, ts, args, *, end, **options):
         solution = jc.solve(f, y0, ts, args, **options)
-        return solution._replace(ys=jnp.where(solution.ts > end, jnp.nan, solution.ys))
+        return dataclasses.replace(solution, ys=jnp.where(solution.ts > end, jnp.nan, solution.ys))
 
     monkeypatch.setattr(module, "solve", ending)
     monkeypatch.setattr(reference, "solve", ending)
