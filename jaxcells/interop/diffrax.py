@@ -15,6 +15,7 @@ from jaxcells.core.placement import common_dtype, real_dtype, varying_axes, wide
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import dense
+from jaxcells.ode.control import errors
 from jaxcells.ode.equation import Equation
 from jaxcells.ode.methods.base import Step
 from jaxcells.ode.methods.rosenbrock import Rosenbrock
@@ -28,12 +29,16 @@ else:
 
 __all__ = ["as_diffrax"]
 
+# A solver is not told Diffrax's tolerances. The Jacobian is checked by a difference of f, over a
+# distance in proportion to |y| plus this. Less misses a slope that is steep only very near 0.
+_SMALL_STATE = 1e-6
+
 
 def as_diffrax(method: Rosenbrock) -> diffrax.AbstractAdaptiveSolver:
     """A Rosenbrock method as a Diffrax solver, with its own error estimate and dense output.
 
     The solver takes an `ODETerm`, or a `MultiTerm` of them. Diffrax chooses the steps, so the
-    options of `solve` do not apply.
+    options of `solve` do not apply. The error estimate covers the dense output too.
 
     Args:
         method: `Rosenbrock23()`, `Rodas4()` or `Rodas5P()`.
@@ -134,7 +139,7 @@ class RosenbrockSolver(diffrax.AbstractAdaptiveSolver):
         def size(error: Array) -> Array:  # Real: a complex infinity turns NaN when it is scaled.
             return jnp.where(finite, jnp.abs(error), jnp.inf)
 
-        error = jax.tree.map(size, unravel(jax.lax.stop_gradient(step.error)))
+        error = jax.tree.map(size, unravel(step.error))
         info = {
             "y0": y0,
             "change": unravel(step.increment),
@@ -180,12 +185,22 @@ def _is_finite(y: Array, step: Step) -> Array:
 def _step(
     method: Rosenbrock, equation: Equation, start: Array, end: Array, y: Array, *constants: Array
 ) -> Step:
+    """The method's step, whose error is the largest of those that `solve` would look at."""
     # Rounding must not carry a stage past the end, where the field may jump.
     system = equation.bind(constants).within(jnp.minimum(start, end), jnp.maximum(start, end))
+    h = end - start
     with jax.default_matmul_precision("highest"):
-        return method.step(system, start, end - start, y, None, None)._replace(
-            solve=None, evaluations=jnp.zeros_like(end)
-        )
+        step = method.step(system, start, h, y, None, None)
+        # Any step may be interpolated, since a solver is not told where the saves are.
+        within = errors.defects(system, start, h, y, step, method.gamma, 0.0, jnp.ones_like(h))[0]
+        found = [within]
+        if equation.jacobian_in_doubt:
+            found.append(errors.lost_increment(system, start, y, step, _SMALL_STATE)[None])
+    further = jnp.abs(jnp.concatenate(found))
+    # The polynomial may leave the domain of f where the solution only touches its edge.
+    further = jnp.where(jnp.isfinite(further), further, 0).max(0)
+    error = jax.lax.stop_gradient(jnp.maximum(jnp.abs(step.error), further))
+    return step._replace(error=error, solve=None, evaluations=jnp.zeros_like(end))
 
 
 _take = jax.custom_jvp(_step, nondiff_argnums=(0, 1))

@@ -81,6 +81,21 @@ def test_saves_and_dense_output_of_a_complex_pytree_in_both_directions():
 
 
 @pytest.mark.slow
+def test_saves_follow_a_stiff_variable_and_a_wrong_jacobian_freezes_nothing():
+    def f(t, y, args):
+        rate, excess = args  # The Jacobian is stiffer than f by `excess`.
+        return -rate * (y - jnp.sin(10 * t)) - excess * (y - jax.lax.stop_gradient(y))
+
+    ts = np.linspace(0, 3, 61)
+    options = {"stepsize_controller": dfx.PIDController(1e-3, 1e-6), "max_steps": 1024}
+    run = jax.jit(lambda *args: solve(f, 0, 3, 0.0, args, saveat=dfx.SaveAt(ts=ts), **options))
+    for rate in (1.0, 1e3, 1e6):
+        wave = rate * np.sin(10 * ts) - 10 * np.cos(10 * ts) + 10 * np.exp(-rate * ts)
+        assert_allclose(run(rate, 0.0).ys, rate * wave / (rate**2 + 100), atol=3e-3)
+    assert run(1.0, 1e12).result == dfx.RESULTS.max_steps_reached
+
+
+@pytest.mark.slow
 def test_an_event_is_located_and_differentiated():
     event = dfx.Event(lambda t, y, args, **_: y - 0.5, optx.Newton(1e-10, 1e-10))
 
@@ -130,8 +145,10 @@ def test_a_complex_trial_step_that_is_nan_is_rejected():
 
 @pytest.mark.slow
 def test_an_infinite_jacobian_does_not_freeze_the_solution():
-    root = np.sqrt(solve(lambda t, y, _: 1 - jnp.sqrt(y), 0, 1, 0.0, dt0=0.1).ys[0])
-    assert_allclose(-2 * (root + np.log(1 - root)), 1, rtol=1e-5)
+    end = jax.jit(lambda y0: solve(lambda t, y, _: 1 - jnp.sqrt(y), 0, 1, y0, dt0=0.1).ys[0])
+    for y0 in (0.0, 1e-30, 1e-100):
+        root = np.sqrt(end(y0))
+        assert_allclose(-2 * (root + np.log(1 - root)), 1, rtol=1e-5)
 
 
 @pytest.mark.slow

@@ -111,19 +111,25 @@ def of_forcing(problem: Problem, system: System, taken: Taken, gamma: float) -> 
 
 
 def of_jacobian(problem: Problem, system: System, taken: Taken) -> Array:
-    """The size of the part of the increment that is lost to a Jacobian far stiffer than f.
+    """The size of `lost_increment`."""
+    t, y, step = problem.time(taken.before.elapsed), taken.before.y, taken.step
+    lost = lost_increment(system, t, y, step, problem.atol)
+    # The method's estimate does see an increment of many tolerances that is wrong.
+    lost = jnp.where(jnp.abs(step.increment) < 100 * problem.tolerance(y), lost, 0)
+    return problem.error_size(jax.lax.stop_gradient(lost), jnp.abs(y))
+
+
+def lost_increment(system: System, t: Array, y: Array, step: Step, atol: Array | float) -> Array:
+    """The part of the increment that is lost to a Jacobian far stiffer than f.
 
     Such a Jacobian damps the error estimate along with the step, so the state stands still with no
     sign. Here a difference of f stands in for J u, u being the increment: with the true Jacobian,
     (M − hγJ)⁻¹ (M u − hγ J u) is u again, and with one k times too stiff it is u / k.
     """
-    t, y, step = problem.time(taken.before.elapsed), taken.before.y, taken.step
     assert step.solve is not None
-    u, tolerance = step.increment, problem.tolerance(jnp.abs(y))
-    reach = jnp.max(jnp.abs(u) / (jnp.abs(y) + problem.atol))
+    u = step.increment
+    reach = jnp.max(jnp.abs(u) / (jnp.abs(y) + atol))
     delta = jnp.finfo(y.dtype).eps ** (1 / 3) / jnp.where(reach > 0, reach, 1)
     near, far = jax.lax.map(lambda y: system.rhs(t, y), jnp.stack([y, y + delta * u]))
     lost = jnp.abs(u) * (jnp.abs(u / step.solve((near - far) / delta, u)) - 2)
-    # The method's estimate does see an increment of many tolerances that is wrong.
-    lost = jnp.where((lost > 0) & (jnp.abs(u) < 100 * tolerance), lost, 0)
-    return problem.error_size(jax.lax.stop_gradient(lost), jnp.abs(y))
+    return jnp.where(lost > 0, lost, 0)
