@@ -295,6 +295,8 @@ class Driver:
         else:
             reason = controller.failure(reached.elapsed, finite, self.most_steps(problem))
             done = taken.after.elapsed >= problem.breakpoints[-1]
+        if problem.mass is not None:  # No shorter step mends a restart that has failed.
+            reason = jnp.where(jnp.isfinite(taken.before.y).all(), reason, Reason.NO_RESTART.value)
         ending = jnp.where(done, Reason.DONE.value, Reason.RUNNING.value)
         if self.events:
             reason = self.events.failure(taken, reason)

@@ -67,6 +67,7 @@ class Reason(enum.IntEnum):
     SINGULAR = 23
     FIXED_STEP = 33
     BAD_EFFECT = 43
+    NO_RESTART = 53
     BAD_TIMES = 4
     COARSE_TIMES = 14
     COARSE_STAMPS = 24
@@ -127,6 +128,8 @@ _ADVICE = {
     Reason.BAD_START: "y0, or f at y0, is NaN or infinite. Check y0 and args.",
     Reason.SINGULAR: "the algebraic equations of mass_matrix cannot be solved at y0: they are not "
     "finite, or the index is above 1. Check y0, or differentiate the constraints.",
+    Reason.NO_RESTART: "f jumps here, and Newton's method found no solution of the algebraic "
+    "equations of mass_matrix after the jump. Check that they have one, or make the jump a ramp.",
     Reason.FIXED_STEP: "a later step gave NaN or infinity. Raise fixed_steps, or leave it out to "
     "let the solver choose the steps.",
     Reason.BAD_EFFECT: "an effect gave NaN or infinity, or a state for which the algebraic "

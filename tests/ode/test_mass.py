@@ -1,12 +1,14 @@
 """Mass matrices and DAEs of index 1, against closed forms."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import brentq
 
 import jaxcells as jc
 
@@ -89,6 +91,41 @@ def test_an_inconsistent_start(method):
     assert np.isnan(sol.ys[1:]).all()
     with pytest.raises(jc.SolveError, match="y0 is inconsistent"):
         solved(offset=0.01, method=method)
+
+
+def diodes(v, c, xp=jnp):
+    """The current through a diode, and through one that faces the other way."""
+    return c[0] * xp.expm1(v / c[2]) - c[1] * xp.expm1(-xp.where(c[1] > 0, v, 0) / c[2])
+
+
+def circuit(t, y, args):
+    """A source behind a resistor, which steps at t = 1. The state is the charge and the voltage."""
+    before, after, resistance, *c = args
+    current = (jnp.where(t < 1, before, after) - y[1]) / resistance
+    return jnp.stack([current, current - diodes(y[1], c)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_diode_circuits_restart_at_a_stop(dtype):
+    def voltage(source, resistance, *c):
+        def imbalance(v):
+            return (source - v) / resistance - diodes(v, c, np)
+
+        return brentq(imbalance, -2 if c[1] else min(source, 0) - 1, 2, xtol=1e-14)
+
+    def restarted(v, args):
+        y0, options = np.array([0, v], dtype), {"mass_matrix": [1, 0], "stops": [1.0]}
+        return jc.solve(circuit, y0, [0, 2], np.array(args, dtype), **options).ys[-1, 1]
+
+    steps = [(0, 1), (0, 5), (0, 325), (5, 0), (5, -5), (-5, 5), (-50, 50)]
+    kinds = [(1e-14, 0, 0.026), (1e-9, 0, 0.05), (1e-14, 1e-12, 0.026)]
+    for (before, after), r, c in itertools.product(steps, [1, 1e3, 1e6], kinds):
+        found = restarted(voltage(before, r, *c), [before, after, r, *c])
+        assert_allclose(found, voltage(after, r, *c), rtol=1e-4, atol=1e-6)
+
+    with pytest.raises(jc.SolveError, match="at t = 1, .*no solution of the algebraic equations"):
+        restarted(0, [0, -np.inf, 1, *kinds[0]])
 
 
 @pytest.mark.slow
