@@ -59,8 +59,14 @@ class Node:
 class Graph:
     """The nodes of a jaxpr in the order of evaluation, and which of them are its results."""
 
-    def __init__(self, jaxpr: AnyJaxpr, labels: Sequence[Hashable]) -> None:
-        """`labels` name the jaxpr's constants and then its arguments."""
+    def __init__(
+        self,
+        jaxpr: AnyJaxpr,
+        labels: Sequence[Hashable],
+        opens: Callable[[JaxprEqn], bool] = lambda eqn: False,
+    ) -> None:
+        """`labels` name the jaxpr's constants and then its arguments; `opens`, further calls."""
+        self._opens = opens
         self._known: dict[Hashable, Node] = {}
         variables = zip(jaxprs.inputs_of(jaxpr), labels, strict=True)
         self.inputs = [
@@ -98,7 +104,7 @@ class Graph:
         name, types = name_of(eqn), [var.aval for var in eqn.outvars]
         if is_lookup(eqn) and types:
             name = "lookup"
-        if name in jaxprs.CALLS:
+        if name in jaxprs.CALLS or self._opens(eqn):
             return self._call(bodies(eqn)[0], args)
         if name == "cond":
             cases = zip(types, *(self._call(body, args[1:]) for body in bodies(eqn)), strict=True)
@@ -107,7 +113,9 @@ class Graph:
         if isinstance(length, int) and 0 < length <= LONGEST_UNROLLED and jumps_within(eqn):
             return self._unrolled(eqn, args)
         whole = self._node(name, args, types[0] if types else None, eqn=eqn)
-        if name == "lookup" and "y" in args[0].sources:  # Its knots cannot become stops.
+        if (
+            name == "lookup" and "y" in args[0].sources | args[1].sources
+        ):  # Its knots cannot become stops.
             return self._call(bodies(eqn)[0], args)
         if not eqn.primitive.multiple_results:
             return [whole]

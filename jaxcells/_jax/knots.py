@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells._jax.graph import Graph, Node, ancestors, at_any_depth, evaluate
+from jaxcells._jax.graph import Graph, Labels, Node, ancestors, at_any_depth, evaluate
 
 _COPIES = frozenset({"convert_element_type", "copy", "pvary", "reshard", "sharding_constraint"})
 _AFFINE = _COPIES | {"add", "sub", "neg", "mul", "div", "broadcast_in_dim", "reshape", "squeeze"}
@@ -25,27 +25,34 @@ class Lookup(NamedTuple):
     axes: frozenset[str]  # those of `shard_map` along which t varies
 
 
-def knots_of(graph: Graph, constants: Sequence[Array]) -> tuple[list[Lookup], bool]:
-    """The paths whose knots are known in advance, and whether others too depend on t."""
+def knots_of(graph: Graph, constants: Sequence[Array]) -> tuple[list[Lookup], Labels]:
+    """The paths whose knots are known in advance, and what the others of t read."""
 
     def value(node: Node, t: Array | None) -> Array:
         return evaluate([node], [*constants, t])[node]
 
-    found, missed, axes = {}, False, graph.inputs[-2].aval.manual_axis_type.varying
+    found, missed, axes = {}, Labels(), graph.inputs[-2].aval.manual_axis_type.varying
     for node in at_any_depth(graph.nodes):
         if node.name == "lookup" and "t" in node.args[0].reads:
             position, times = node.args[:2]  # Differentiating a lookup adds tangents after these.
-            rounding, paired = _rounding(position), position.aval.ndim and times.aval.ndim > 1
-            if rounding is None or paired or times.reads & {"t", "y", "loop"}:
-                missed = True
-            else:
+            if has_known_knots(node):
+                rounding = rounding_of(position) or 0.0
                 at = functools.partial(value, position) if rounding else None
                 lookup = Lookup(value(times, None).ravel(), at, rounding, axes)
                 found[at and position, times] = lookup
+            else:
+                missed |= position.reads | times.reads
     return list(found.values()), missed
 
 
-def _rounding(position: Node) -> float | None:
+def has_known_knots(lookup: Node) -> bool:
+    """Whether a formula gives the times at which a lookup passes its knots."""
+    position, times = lookup.args[:2]
+    paired = position.aval.ndim and times.aval.ndim > 1
+    return not (rounding_of(position) is None or paired or times.reads & {"t", "y", "loop"})
+
+
+def rounding_of(position: Node) -> float | None:
     """The relative error that a value has gained since it was t; None unless it is affine in t."""
     if position.reads & {"y", "loop"}:
         return None

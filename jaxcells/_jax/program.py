@@ -12,21 +12,23 @@ from typing import Any, TypeAlias
 
 import jax
 from jax import Array
+from jax.extend.core import JaxprEqn
 
 from jaxcells._jax.fingerprint import fingerprint
-from jaxcells._jax.graph import Graph
+from jaxcells._jax.graph import Graph, Labels
 from jaxcells._jax.jaxprs import Interpreter, Rule, opened, primitives
 from jaxcells._jax.knots import Lookup, knots_of
 from jaxcells._jax.meshes import on_this_mesh
 from jaxcells._jax.simplify import simplified
 from jaxcells._jax.switches import Reading, Switches
+from jaxcells._jax.timed import Survey, TimeSwitches, hides_time_switches
 from jaxcells._jax.traits import Traits
 from jaxcells._jax.values import PyTree, explicit_mesh
 
 Rules: TypeAlias = Mapping[str, Rule]
 
 # Every eager solve traces its function again, but need not read it again.
-_graphs = weakref.WeakKeyDictionary["Program", Graph]()
+_graphs = weakref.WeakKeyDictionary["Program", dict[Hashable, Graph]]()
 
 
 class Program:
@@ -53,9 +55,27 @@ class Program:
     @functools.cached_property
     def graph(self) -> Graph:
         """Its operations. The inputs are labelled by position in the pool, and then "t" and "y"."""
-        if (graph := _graphs.get(self)) is None:
-            graph = _graphs[self] = Graph(self._jaxpr, [*self.uses, "t", "y"])
-        return graph
+        return self._graph()
+
+    def _graph(self, *opens: Callable[[JaxprEqn], bool]) -> Graph:
+        known = _graphs.setdefault(self, {})
+        if opens not in known:
+            known[opens] = Graph(self._jaxpr, [*self.uses, "t", "y"], *opens)
+        return known[opens]
+
+    @functools.cached_property
+    def time_switches(self) -> TimeSwitches | None:
+        """The switches that depend on t alone, if there are any."""
+        if "t" not in self.traits.result:
+            return None
+        found = TimeSwitches(self._graph(hides_time_switches))
+        return found if found.nodes else None
+
+    def survey(self, constants: Sequence[Array | None], start: Array, end: Array) -> Survey:
+        """Those switches between two times. A constant that they do not read may be None."""
+        assert self.time_switches is not None
+        values = [constants[index] for index in self.uses]
+        return self.time_switches.survey(self._interpreter(()), values, start, end)
 
     @functools.cached_property
     def traits(self) -> Traits:
@@ -72,7 +92,7 @@ class Program:
         """The switches that some of "t", "y" and the constants, by position, can move."""
         return functools.cache(functools.partial(Switches, self.graph))
 
-    def knots(self, constants: Sequence[Array]) -> tuple[list[Lookup], bool]:
+    def knots(self, constants: Sequence[Array]) -> tuple[list[Lookup], Labels]:
         """The times at which it passes a knot of a path; see `knots_of`."""
         return knots_of(self.graph, [constants[index] for index in self.uses])
 

@@ -303,6 +303,11 @@ class Driver:
             ending = self.events.ending(problem, taken, done)
         if slides is not None:
             ending = jnp.where(slides, Reason.SLIDING.value, ending)
+        if problem.stops and problem.stops.horizon is not None:
+            beyond = taken.after.elapsed >= problem.stops.horizon
+            ending = jnp.where(
+                beyond & (ending == Reason.RUNNING.value), Reason.FLIPS.value, ending
+            )
         reason = jnp.where(accept & (ending != Reason.RUNNING.value), ending, reason)
         reason = jnp.where(running, reason, carry.reason).astype(jnp.int32)
         if self.progress:

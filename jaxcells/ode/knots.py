@@ -1,7 +1,6 @@
-"""The knots of the paths that f evaluates, as stops."""
+"""The knots of the paths that f or a condition evaluates, as stops."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,17 +18,30 @@ from jaxcells.ode.control.shift import tangent_of
 from jaxcells.ode.path import check_resolved
 
 
-def with_knots(stops: Any, rhs: Program, constants: Sequence[Any], dtype: DType) -> tuple[Any, int]:
-    """`stops`, a vector or None, joined with the knots of `rhs`; and how many those are."""
-    found, missed = rhs.knots(constants)
-    if missed and stops is None:
-        warnings.warn(
-            "solve: f evaluates a Path, but the times at which it passes the knots cannot be "
-            "worked out: it is inside a branch, a loop or a custom derivative, or at a function of "
-            "t that is not affine. Steps may pass over what happens there. Pass those times in "
-            "stops; for path(t), they are path.times.",
-            stacklevel=3,
-        )
+def with_knots(
+    stops: Array | np.ndarray | None,
+    rhs: Program,
+    constants: Sequence[Array],
+    dtype: DType,
+    conditions: Sequence[Program] = (),
+    finds_flips: bool = False,
+) -> tuple[Array | np.ndarray | None, int]:
+    """`stops` joined with the knots of `rhs` and of the conditions; and how many those are.
+
+    If the caller `finds_flips`, it will meet the knots at any other function of t alone in `rhs`.
+    """
+    found = []
+    for program in (rhs, *conditions):
+        lookups, missed = program.knots(constants)
+        found += lookups
+        searched = finds_flips and program is rhs and not missed & {"y", "loop"}
+        if missed and not searched and stops is None:
+            raise ValueError(
+                "solve: got a Path whose knots cannot be worked out, so that steps could pass over "
+                "them: it is read inside a long loop, or at a function of t that is not affine or "
+                "that depends on y. Pass the times at which they are met in stops (for path(t), "
+                "path.times), or stops=[] to take that risk."
+            )
     if not found:
         return stops, 0
     # The knots come first, since of equal stops the first lends its tangent to the step.

@@ -21,6 +21,7 @@ class Stops(NamedTuple):
 
     elapsed: Array
     times: Array
+    horizon: Array | None = None  # the elapsed time past which some are missing; see `flips`
 
 
 class Schedule(NamedTuple):
@@ -93,17 +94,21 @@ class Problem(NamedTuple):
         if self.stops is None:
             return None
         times, passed = self.stops.times, count_up_to(self.stops.elapsed, elapsed)
-        finfo = jnp.finfo(times.dtype)
 
         def edge(index: Array, side: int) -> Array:
             time = jax.lax.stop_gradient(row(times, jnp.clip(index, 0, len(times) - 1)))
-            margin = 2 * finfo.eps * jnp.minimum(jnp.abs(time), finfo.max) + 4 * finfo.tiny
             inward = -side * self.direction
             exists = (index >= 0) & (index < len(times))
-            return jnp.where(exists, time + inward * margin, -inward * jnp.inf)
+            return jnp.where(exists, time + inward * margin(time), -inward * jnp.inf)
 
         behind, ahead = edge(passed - 1, -1), edge(passed, 1)
         return jnp.minimum(behind, ahead), jnp.maximum(behind, ahead)
+
+
+def margin(stop: Array) -> Array:
+    """How far from a stop t is held, so that f's own rounding cannot carry it across."""
+    finfo = jnp.finfo(stop.dtype)
+    return 2 * finfo.eps * jnp.minimum(jnp.abs(stop), finfo.max) + 4 * finfo.tiny
 
 
 def smallest_size(elapsed: Array) -> Array:

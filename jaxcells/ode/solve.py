@@ -24,6 +24,7 @@ from jaxcells.ode.control.fixed import Fixed
 from jaxcells.ode.driver import Driver
 from jaxcells.ode.equation import Equation
 from jaxcells.ode.events.declared import Event, Jumps, as_events
+from jaxcells.ode.events.flips import room_for_flips, with_flips
 from jaxcells.ode.events.watching import Events
 from jaxcells.ode.knots import with_knots
 from jaxcells.ode.methods.base import Method
@@ -140,18 +141,20 @@ def solve(
         equation, inputs = set_up(
             "solve", f, y0, args, given, times, events, needs_jacobian=method.implicit
         )
-        stops, knots = with_knots(stops, equation.rhs, inputs.constants, dtype)
+        conditions = [effect.condition for effect in equation.effects if effect.condition]
+        stops, knots = with_knots(stops, equation.rhs, inputs.constants, dtype, conditions, True)
         if knots:
             times = elapsed_times(stamps, stops, dtype, jumps, t0)
+        flips = 0 if fixed_steps else room_for_flips(equation.rhs, max_steps)
         # Only the steps that the error asks for count against max_steps.
-        steps = max_steps + knots + sum(map(len, jumps.values()))
+        steps = max_steps + knots + flips + sum(map(len, jumps.values()))
         driver = _driver(equation, given, steps, len(stamps), max_events, dense, progress)
         checks_time = "t" in equation.rhs.traits.result and may_be_coarse(times)
         on_host = isinstance(stamps, np.ndarray)
         rest = in_two_terms(stamps[0], dtype)[1] if on_host else np.zeros((), dtype)
         saves = Saves(jnp.asarray(ts, dtype), jnp.asarray(stamps[-1], dtype), padded, rest)
         with jax.disable_jit(False):  # f has been traced, and the solver's own NaNs are no errors.
-            solution = _solve(_Static(driver, adjoint, checks_time), saves, inputs, times)
+            solution = _solve(_Static(driver, adjoint, checks_time, flips), saves, inputs, times)
     return raised_unless(solution.ok, solution, throw, explanation, facts_of(solution))
 
 
@@ -188,6 +191,7 @@ class _Static(NamedTuple):
     driver: Driver
     adjoint: InterpolatingAdjoint | None
     checks_time: bool  # whether t may be too coarse for f
+    flips: int  # how many there is room for
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -196,7 +200,7 @@ def _solve(static: _Static, *arrays: PyTree) -> Solution:
 
 
 def _solution(static: _Static, saves: Saves, inputs: Inputs, times: Times) -> Solution:
-    driver, adjoint, checks_time = static
+    driver, adjoint, checks_time, flips = static
     problem = inputs.problem(driver.equation, times)
     problem = problem.having_seen(problem.y0)
     if checks_time:
@@ -204,6 +208,8 @@ def _solution(static: _Static, saves: Saves, inputs: Inputs, times: Times) -> So
         coarse = too_coarse(frozen, driver.equation.bind(frozen.constants).rhs)
         refusal = jnp.where(coarse, Reason.COARSE_TIMES.value, problem.refusal)
         problem = problem._replace(refusal=refusal)
+    if flips:
+        problem = with_flips(driver.equation.rhs, problem, flips)
     if isinstance(driver.saver, Segments) and driver.saver.from_start:
         problem = problem._replace(saves=jnp.pad(problem.saves, (1, 0))[: len(saves.padded)])
     result = (integrate if adjoint is None else with_adjoint)(driver, problem)

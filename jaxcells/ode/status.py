@@ -59,6 +59,7 @@ class Reason(enum.IntEnum):
     DONE = 0
     MAX_STEPS = 1
     JACOBIAN = 11
+    FLIPS = 21
     STEP_TOO_SMALL = 2
     INCONSISTENT = 12
     SLIDING = 22
@@ -119,6 +120,8 @@ _ADVICE = {
     Reason.JACOBIAN: "the steps get nowhere, since the Jacobian is far stiffer than f. "
     "Check jac, if given. A custom_jvp or stop_gradient in f, such as a surrogate gradient, also "
     "changes the Jacobian: pass the true one as jac, or use method=Tsit5(), which needs none.",
+    Reason.FLIPS: "a comparison or a rounding of t in f has flipped more often than max_steps, and "
+    "each flip ends a step. Raise max_steps, or name those times in stops.",
     Reason.STEP_TOO_SMALL: "the step size fell to the rounding error of time. If f jumps here, "
     "name the time in stops; if f is singular here, end before it.",
     Reason.INCONSISTENT: "y0 is inconsistent: it does not satisfy the algebraic equations of the "

@@ -217,9 +217,12 @@ def _blame(
     def excess(got: np.ndarray) -> np.ndarray:
         return np.nan_to_num(expected.excess(got), posinf=0).max(1)
 
-    # A pulse that was stepped over shows as a departure that a few stops around it undo.
-    before = excess(variant(1, ~every))
-    t = solves.grid[np.argmax(before >= min(1, before.max()))]
+    # A pulse that was stepped over shows as a departure that a few stops around it undo. If the
+    # saves of the grid already undo it, it is taken to be where the solution changes fastest.
+    before = excess(on_grid := variant(1, ~every))
+    seen = index is None and cures(on_grid[solves.saves])
+    changes = np.nan_to_num(abs(np.diff(expected.values, axis=0))).max(1)
+    t = solves.grid[np.argmax(changes if seen else before >= min(1, before.max()))]
     around, near = (
         abs(times - t) <= abs(solves.span) / 50 for times in (solves.added, solves.grid)
     )
@@ -227,7 +230,7 @@ def _blame(
         f"stops: the steps pass over something that f does near t = {t:.4g}. Name the times where "
         "it starts and ends in stops."
     )
-    if not loose and 30 * excess(variant(1, around))[near].max() < before[near].max():
+    if seen or (not loose and 30 * excess(variant(1, around))[near].max() < before[near].max()):
         return pulse
     for factor in (1e2, 1e4, 1e6):
         if cures(variant(1 / factor, ~every)[solves.saves]):

@@ -87,18 +87,23 @@ def test_a_lookup_table_needs_no_stops(stops_of):
 @pytest.mark.parametrize(
     "f",
     [
-        lambda t, y, path: path(t * t),
         lambda t, y, path: path(t - y),
         lambda t, y, path: jc.Path(TIMES + y, PULSE)(t),
         lambda t, y, path: jax.lax.fori_loop(0, 99, lambda _, total: total + path(t), y),
     ],
-    ids=["square", "state", "moving knots", "loop"],
+    ids=["state", "moving knots", "loop"],
 )
 def test_knots_that_cannot_be_found(f, stops_of):
-    with pytest.warns(UserWarning, match="Pass those times in stops") as caught:
+    with pytest.raises(ValueError, match="Pass the times at which they are met in stops"):
         stops_of(f)
-    assert caught[0].filename == __file__
     assert_allclose(stops_of(f, stops=[1.0]), [1])
+
+
+def test_a_path_in_a_condition(stops_of):
+    reached = jc.Event(lambda t, y, path: path(t) - y)
+    assert_allclose(stops_of(lambda t, y, _: -y, events=reached), TIMES)
+    with pytest.raises(ValueError, match="not affine"):
+        stops_of(driven, events=jc.Event(lambda t, y, path: path(t * t)))
 
 
 @pytest.mark.slow

@@ -116,7 +116,10 @@ def test_other_options_reach_every_solve_and_nan_agrees_with_nan(x64, monkeypatc
 
 @pytest.mark.slow
 def test_a_pulse_that_is_stepped_over_blames_stops(x64):
-    message = complaint(dosed, 0.0, [0, 2], np.array([0.7, 0.701]), **EXPLICIT)
+    def pulsed(t, y, centre):
+        return 1000 * jnp.exp(-(((t - centre) / 5e-4) ** 2)) - y
+
+    message = complaint(pulsed, 0.0, [0, 2], 0.7, **EXPLICIT)
     assert "Blame stops: the steps pass over" in message
     assert time_named(message) == pytest.approx(0.7, abs=0.002)
 
