@@ -19,9 +19,10 @@ from jaxcells._jax.graph import Graph, Labels
 from jaxcells._jax.jaxprs import Interpreter, Rule, opened, primitives
 from jaxcells._jax.knots import Lookup, knots_of
 from jaxcells._jax.meshes import on_this_mesh
+from jaxcells._jax.quotients import Blowup, Quotients
 from jaxcells._jax.simplify import simplified
 from jaxcells._jax.switches import Reading, Switches
-from jaxcells._jax.timed import Survey, TimeSwitches, hides_time_switches
+from jaxcells._jax.timed import Survey, TimeSwitches, is_rough_rule
 from jaxcells._jax.traits import Traits
 from jaxcells._jax.values import PyTree, explicit_mesh
 
@@ -68,8 +69,24 @@ class Program:
         """The switches that depend on t alone, if there are any."""
         if "t" not in self.traits.result:
             return None
-        found = TimeSwitches(self._graph(hides_time_switches))
+        found = TimeSwitches(self._graph(is_rough_rule))
         return found if found.nodes else None
+
+    @functools.cached_property
+    def quotients(self) -> Quotients:
+        """Those that may have a pole."""
+        return Quotients(self._graph(is_rough_rule))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def denominators(self, constants: Sequence[Array], t: Array, y: Array) -> Array:
+        """See `Quotients.denominators`."""
+        values = [*(constants[index] for index in self.uses), t, y]
+        return self.quotients.denominators(self._interpreter(()), values)
+
+    def blowup(self, constants: Sequence[Array], t: Array, y: Array) -> Blowup:
+        """See `Quotients.blowup`."""
+        values = [*(constants[index] for index in self.uses), t, y]
+        return self.quotients.blowup(self._interpreter(()), values)
 
     def survey(self, constants: Sequence[Array | None], start: Array, end: Array) -> Survey:
         """Those switches between two times. A constant that they do not read may be None."""

@@ -28,8 +28,8 @@ class Survey(NamedTuple):
     steady: Array  # whether it is sure to have had that mode throughout, if all the others have
 
 
-def hides_time_switches(eqn: JaxprEqn) -> bool:
-    """Whether to open a call that a `Graph` leaves whole. JAX's own, but for ReLU, are smooth."""
+def is_rough_rule(eqn: JaxprEqn) -> bool:
+    """Whether a function with a custom derivative may not be smooth: the user's, or a ReLU."""
     return name_of(eqn) in CUSTOM_RULES and (
         not is_jaxs_own(eqn) or opened(bodies(eqn)[0]).debug_info.func_name.startswith("relu")
     )

@@ -18,6 +18,7 @@ from jaxcells.ode.autodiff.tape import Tape
 from jaxcells.ode.control import adaptive, errors
 from jaxcells.ode.control.adaptive import Adaptive, Control, Controller, Verdict
 from jaxcells.ode.control.errors import Errors
+from jaxcells.ode.control.poles import poles
 from jaxcells.ode.control.shift import Shift, tangent_of, time_weights
 from jaxcells.ode.equation import Equation, system_from
 from jaxcells.ode.events import saltation
@@ -271,6 +272,10 @@ class Driver:
             finite &= taken.search.finite
             refused = taken.search.too_long | ~taken.search.finite
             sizes = sizes._replace(end=jnp.where(refused, jnp.inf, sizes.end))
+        met = None
+        if isinstance(self.control, Adaptive) and self.equation.has_poles:
+            met = poles(self.equation.rhs, problem, taken)
+            sizes = sizes._replace(end=jnp.where(met.crossed, jnp.inf, sizes.end))
         running, lands = carry.reason == Reason.RUNNING.value, end == limit
         verdict = Verdict(sizes, of_jacobian, end - start, lands)
         accept, controller = self.control.judge(self.method, controller, verdict)
@@ -295,6 +300,9 @@ class Driver:
         else:
             reason = controller.failure(reached.elapsed, finite, self.most_steps(problem))
             done = taken.after.elapsed >= problem.breakpoints[-1]
+        if met is not None:
+            stalled = (reason == Reason.STEP_TOO_SMALL.value) | (reason == Reason.NOT_FINITE.value)
+            reason = jnp.where(met.near & stalled, Reason.POLE.value, reason)
         if problem.mass is not None:  # No shorter step mends a restart that has failed.
             reason = jnp.where(jnp.isfinite(taken.before.y).all(), reason, Reason.NO_RESTART.value)
         ending = jnp.where(done, Reason.DONE.value, Reason.RUNNING.value)

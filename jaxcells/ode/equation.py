@@ -102,6 +102,11 @@ class Equation:
         return bool(self.moving and self.rhs.traits.jump and self.switches.nodes)
 
     @property
+    def has_poles(self) -> bool:
+        """Whether a denominator in f may change its sign."""
+        return bool(self.rhs.quotients)
+
+    @property
     def jacobian_in_doubt(self) -> bool:
         """Whether the Jacobian may be far from how f really changes over a step."""
         traits = self.rhs.traits

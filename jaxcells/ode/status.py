@@ -63,6 +63,7 @@ class Reason(enum.IntEnum):
     STEP_TOO_SMALL = 2
     INCONSISTENT = 12
     SLIDING = 22
+    POLE = 72
     NOT_FINITE = 3
     BAD_START = 13
     SINGULAR = 23
@@ -124,6 +125,9 @@ _ADVICE = {
     "each flip ends a step. Raise max_steps, or name those times in stops.",
     Reason.STEP_TOO_SMALL: "the step size fell to the rounding error of time. If f jumps here, "
     "name the time in stops; if f is singular here, end before it.",
+    Reason.POLE: "f has a pole here: a denominator passes through 0, and f grows without bound. "
+    "Check f and args, or end before this time. If the solution should turn away just short of it, "
+    "use float64.",
     Reason.INCONSISTENT: "y0 is inconsistent: it does not satisfy the algebraic equations of the "
     "singular mass_matrix to within the tolerance. Solve them for y0 first.",
     Reason.NOT_FINITE: "f or its derivative is NaN or infinite here, however small the step. Check "

@@ -119,7 +119,7 @@ class _AdjointEquation:
     forward: Driver
     perturbed: tuple[int, ...]
     jacobian_in_doubt = has_switches = False
-    has_events = False
+    has_events = has_poles = False
 
     def bind(self, constants: Sequence[Any]) -> System:
         problem, segment = constants
