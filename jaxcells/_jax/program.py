@@ -16,13 +16,14 @@ from jax.extend.core import JaxprEqn
 
 from jaxcells._jax.fingerprint import fingerprint
 from jaxcells._jax.graph import Graph, Labels
+from jaxcells._jax.intervals import Interval
 from jaxcells._jax.jaxprs import Interpreter, Rule, opened, primitives
 from jaxcells._jax.knots import Lookup, knots_of
 from jaxcells._jax.meshes import on_this_mesh
 from jaxcells._jax.quotients import Blowup, Quotients
 from jaxcells._jax.simplify import simplified
 from jaxcells._jax.switches import Reading, Switches
-from jaxcells._jax.timed import Survey, TimeSwitches, is_rough_rule
+from jaxcells._jax.timed import Ranging, Survey, TimeSwitches, is_rough_rule
 from jaxcells._jax.traits import Traits
 from jaxcells._jax.values import PyTree, explicit_mesh
 
@@ -69,8 +70,7 @@ class Program:
         """The switches that depend on t alone, if there are any."""
         if "t" not in self.traits.result:
             return None
-        found = TimeSwitches(self._graph(is_rough_rule))
-        return found if found.nodes else None
+        return TimeSwitches(self._graph(is_rough_rule), frozenset("t"), frozenset("y")) or None
 
     @functools.cached_property
     def quotients(self) -> Quotients:
@@ -91,8 +91,10 @@ class Program:
     def survey(self, constants: Sequence[Array | None], start: Array, end: Array) -> Survey:
         """Those switches between two times. A constant that they do not read may be None."""
         assert self.time_switches is not None
-        values = [constants[index] for index in self.uses]
-        return self.time_switches.survey(self._interpreter(()), values, start, end)
+        given = (constants[index] for index in self.uses)
+        inputs = [None if value is None else Ranging.still(value) for value in given]
+        t = Ranging(end, Interval(jax.lax.min(start, end), jax.lax.max(start, end)))
+        return self.time_switches.survey(self._interpreter(()), [*inputs, t])
 
     @functools.cached_property
     def traits(self) -> Traits:

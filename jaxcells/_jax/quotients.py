@@ -78,7 +78,7 @@ def _values(nodes: list[Node], interpreter: Interpreter, inputs: Sequence[Array]
 
 def _moves(node: Node) -> bool:
     real = jnp.issubdtype(getattr(node.aval, "dtype", int), jnp.floating)
-    return real and bool(node.reads & {"t", "y"})
+    return real and node.aval.size != 0 and bool(node.reads & {"t", "y"})
 
 
 def _written(node: Node) -> np.ndarray | None:

@@ -145,7 +145,8 @@ def solve(
         stops, knots = with_knots(stops, equation.rhs, inputs.constants, dtype, conditions, True)
         if knots:
             times = elapsed_times(stamps, stops, dtype, jumps, t0)
-        flips = 0 if fixed_steps else room_for_flips(equation.rhs, max_steps)
+        has_stops = given.stops is not None
+        flips = 0 if fixed_steps else room_for_flips(equation.rhs, max_steps, has_stops)
         # Only the steps that the error asks for count against max_steps.
         steps = max_steps + knots + flips + sum(map(len, jumps.values()))
         driver = _driver(equation, given, steps, len(stamps), max_events, dense, progress)

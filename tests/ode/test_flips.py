@@ -24,6 +24,12 @@ def surrogate(x):
 
 surrogate.defjvp(lambda x, dx: (surrogate(*x), dx[0]))
 
+
+def pulse(t):
+    return (t - 20) ** 2 < 1e-4
+
+
+LOOPED = [19.99, 20.01, 94.99, 95.01]
 SPELLINGS = {
     "two comparisons": (lambda t: (t > 29.99) & (t <= 30.01), EDGES),
     "abs": (lambda t: abs(t - 30) < 0.01, [29.99, 30, 30.01]),
@@ -42,6 +48,8 @@ SPELLINGS = {
     "product": (lambda t: jnp.ones((1, 2)) @ jnp.stack([(t - 30) ** 2, 0]) < 1e-4, EDGES),
     "triangle": (lambda t: jax.nn.relu(0.01 - abs(t - 30)), [29.99, 30, 30.01]),
     "surrogate": (lambda t: surrogate(1e-4 - (t - 30) ** 2), EDGES),
+    "loop": (lambda t: lax.fori_loop(0, 99, lambda i, n: n + pulse(t - 75.0 * i), 0.0), LOOPED),
+    "scan": (lambda t: lax.map(pulse, t - 75.0 * jnp.arange(99)).sum(), LOOPED),
     "sampled": (lambda t: jnp.argmax(jnp.stack([(t - 30) ** 2, 0.01])), [29.9, 30.1]),
     "path": (lambda t: jc.Path(np.square(EDGES), np.ones(2), kind="hold")(t * t), EDGES),
 }
@@ -58,6 +66,17 @@ def test_the_search_finds_every_flip_in_both_directions(name, x64):
         found = direction * np.asarray(search(direction, *span))
         found = np.unique(found[np.isfinite(found)].round(8))
         assert_allclose(found, expected, atol=1e-8)
+
+
+def test_a_switch_in_a_while_loop_needs_stops():
+    def f(t, y, doses):
+        return lax.while_loop(
+            lambda c: c[0] < doses, lambda c: (c[0] + 1, c[1] + pulse(t)), (0, y)
+        )[1]
+
+    with pytest.raises(ValueError, match="inside a while_loop"):
+        jc.solve(f, 0.0, [0, 30], 3)
+    jax.eval_shape(lambda: jc.solve(f, 0.0, [0, 30], 3, stops=[19.99, 20.01], **TSIT5))
 
 
 def infused(period, span=160.0, **options):

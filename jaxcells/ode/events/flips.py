@@ -30,11 +30,17 @@ _IMPATIENCE = 1.02
 _MOST_ROOM = 2**20  # Every solve clears the room, also where max_steps stands for no limit.
 
 
-def room_for_flips(rhs: Program, max_steps: int) -> int:
+def room_for_flips(rhs: Program, max_steps: int, has_stops: bool) -> int:
     """How many flips to make room for. Each sample of an input that t indexes may be one."""
     switches = rhs.time_switches
     if switches is None:
         return 0
+    if switches.in_a_while_loop and not has_stops:
+        raise ValueError(
+            "solve: got a comparison or a rounding of t inside a while_loop in f, where steps "
+            "could pass over it; expected a loop of known length. Pass the times at which f jumps "
+            "in stops, or stops=[] if it does not."
+        )
     return switches.most_flips or min(max_steps, _MOST_ROOM) + switches.samples
 
 
@@ -134,8 +140,8 @@ def _search(
             put(last.found, last.count, jnp.where(flips, time, jnp.inf)),
         )
 
-    entries = jax.eval_shape(rhs.survey, constants, start, start).modes.shape
-    modes, trusted = (jnp.full(entries, value, start.dtype) for value in (0, finfo.eps))
+    like = jax.eval_shape(rhs.survey, constants, start, start).modes
+    modes, trusted = jnp.zeros(like.shape, like.dtype), jnp.full(like.shape, finfo.eps, start.dtype)
     never, none = jnp.full((), jnp.inf, start.dtype), jnp.int32(0)
     found = jnp.full(room + 1, never)  # A member of a batch that is full writes to the last.
     first = _March(start, modes, jnp.bool_(True), end - start, never, trusted, none, none, found)
