@@ -4,6 +4,7 @@ Only what leads to a lookup's position and knots is ever evaluated.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells._jax.graph import Graph, Labels, Node, ancestors, at_any_depth, evaluate
+
+# Among the labels that move: some time that steps land on has a tangent; and there are `Jumps`.
+BREAKPOINTS, JUMPS = "breakpoints", "jumps"
 
 _COPIES = frozenset({"convert_element_type", "copy", "pvary", "reshard", "sharding_constraint"})
 _AFFINE = _COPIES | {"add", "sub", "neg", "mul", "div", "broadcast_in_dim", "reshape", "squeeze"}
@@ -43,6 +47,23 @@ def knots_of(graph: Graph, constants: Sequence[Array]) -> tuple[list[Lookup], La
             else:
                 missed |= position.reads | times.reads
     return list(found.values()), missed
+
+
+def needs_levels(graph: Graph, moving: Labels) -> bool:
+    """Whether the derivative must follow the lookups as switches, as their stops do not suffice.
+
+    A stop that was searched for has no tangent. And where two times tie, the step that ends there
+    takes the tangent of only one of them.
+    """
+    lookups = [node for node in graph.nodes if node.name == "lookup" and "t" in node.args[0].reads]
+    if not all(map(has_known_knots, lookups)):
+        return True
+    pairs = {
+        (node.args[0] if rounding_of(node.args[0]) else None, node.args[1]) for node in lookups
+    }
+    paths = sum((at.aval.size if at else 1) * math.prod(k.aval.shape[:-1]) for at, k in pairs)
+    move = any(node.sources & moving - {"t", "y"} for node in lookups)
+    return BREAKPOINTS in moving and ((paths > 1 and move) or (paths > 0 and JUMPS in moving))
 
 
 def has_known_knots(lookup: Node) -> bool:

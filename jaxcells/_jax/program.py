@@ -18,7 +18,8 @@ from jaxcells._jax.fingerprint import fingerprint
 from jaxcells._jax.graph import Graph, Labels
 from jaxcells._jax.intervals import Interval
 from jaxcells._jax.jaxprs import Interpreter, Rule, opened, primitives
-from jaxcells._jax.knots import Lookup, knots_of
+from jaxcells._jax.kinds import is_lookup
+from jaxcells._jax.knots import Lookup, knots_of, needs_levels
 from jaxcells._jax.meshes import on_this_mesh
 from jaxcells._jax.quotients import Blowup, Quotients
 from jaxcells._jax.simplify import simplified
@@ -109,7 +110,14 @@ class Program:
     @functools.cached_property
     def switches(self) -> Callable[[frozenset[Hashable]], Switches]:
         """The switches that some of "t", "y" and the constants, by position, can move."""
-        return functools.cache(functools.partial(Switches, self.graph))
+        plain = self.graph
+
+        def of(moving: Labels) -> Switches:
+            return Switches(
+                self._graph(is_lookup) if needs_levels(plain, moving) else plain, moving
+            )
+
+        return functools.cache(of)
 
     def knots(self, constants: Sequence[Array]) -> tuple[list[Lookup], Labels]:
         """The times at which it passes a knot of a path; see `knots_of`."""

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxcells._jax import slopes
 from jaxcells._jax.jaxprs import Rule
+from jaxcells._jax.knots import BREAKPOINTS, JUMPS
 from jaxcells._jax.program import Program
 from jaxcells._jax.switches import Reading, Switches
 from jaxcells._jax.updates import SELECTIONS
@@ -99,7 +100,7 @@ class Equation:
     @property
     def has_switches(self) -> bool:
         """Whether derivatives must allow for jumps of f."""
-        return bool(self.moving and self.rhs.traits.jump and self.switches.nodes)
+        return bool(self.moving and self.switches.nodes)
 
     @property
     def has_poles(self) -> bool:
@@ -136,6 +137,7 @@ class Equation:
     def differentiated(self, constants: Sequence[int], in_time: bool) -> "Equation":
         """The equation while these constants have tangents, and perhaps the times of steps."""
         time = ["t"] if in_time or self.has_events else []
+        time += [BREAKPOINTS] * in_time + [JUMPS] * any(effect.jumps for effect in self.effects)
         return dataclasses.replace(self, moving=frozenset(["y", *time, *constants]))
 
     def for_probe(self) -> "Equation":

@@ -139,6 +139,26 @@ def test_derivatives_in_ragged_times_values_and_a_delay():
 
 
 @pytest.mark.slow
+def test_a_knot_that_ties_or_is_searched_for_keeps_its_own_derivative():
+    def step(time, height, knots=2):
+        times = jnp.concatenate([np.linspace(-2, -1, knots - 1), jnp.stack([time])])
+        return jc.Path(times, height * (np.arange(knots) == knots - 1), kind="hold")
+
+    def total(times):
+        first, second, squared = step(times[0], 1.0), step(times[1], 5.0, 99), step(times[2], 2.0)
+        f = lambda t, y, _: first(t) + second(t) + squared(t * t)  # noqa: E731
+        return jc.solve(f, 0.0, [0, 2], **TSIT5).ys[-1]
+
+    def dosed(times):
+        dose, path = jc.Jumps(times[:1], lambda t, y, _, i: y + 1), step(times[1], 5.0)
+        return jc.solve(driven, 0.0, [0, 2], path, events=dose, **TSIT5).ys[-1]
+
+    times = jnp.array([[1, 1, 1], [0.5, 1, 2.25]])
+    assert_allclose(jax.vmap(jax.grad(total))(times), [[-1, -5, -1], [-1, -5, -2 / 3]], rtol=1e-6)
+    assert_allclose(jax.grad(dosed)(jnp.ones(2)), [0, -5], atol=1e-6)
+
+
+@pytest.mark.slow
 def test_the_continuous_adjoint_differentiates_values_and_refuses_times():
     def solved(times, values):
         options = TSIT5 | {"adjoint": jc.InterpolatingAdjoint()}
