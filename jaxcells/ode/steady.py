@@ -2,28 +2,30 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcells._jax.failed import failed_unless
 from jaxcells._jax.meshes import with_auto_axes
-from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import options
-from jaxcells.ode.methods.base import Method
 from jaxcells.ode.options import Options
-from jaxcells.ode.settling import Plan, Progress, settle
+from jaxcells.ode.settling.derivative import Outcome, settle
+from jaxcells.ode.settling.flow import Flow
 from jaxcells.ode.setup import Inputs, set_up, working_dtype
 from jaxcells.ode.solve import DEFAULTS
-from jaxcells.ode.status import SolveError, Status
-from jaxcells.ode.times import Times, elapsed_times
+from jaxcells.ode.status import Status
+from jaxcells.ode.throwing import raised_unless
+from jaxcells.ode.times import Times, elapsed_times, padded_with_inf
 
 _REFUSED = {
     "ts": "the flow starts at t = 0, and is followed until it settles",
+    "t0": "the flow starts at t = 0",
+    "progress": "the time that it takes is not known",
     "fixed_steps": "only error control can tell that a flow has settled",
     "adjoint": "the derivatives are those of the steps",
     "events": "solve past the last event, and start from there",
@@ -50,7 +52,10 @@ class SteadyState(NamedTuple):
 
 
 def steady_state(
-    f: Callable[[Any, PyTree, Any], PyTree], y0: PyTree, args: PyTree = None, **solve_options: Any
+    f: Callable[[Array, PyTree, PyTree], PyTree],
+    y0: PyTree,
+    args: PyTree = None,
+    **solve_options: PyTree,
 ) -> SteadyState:
     """The state in which the flow of M dy/dt = f(t, y, args) from y(0) = y0 settles.
 
@@ -62,17 +67,17 @@ def steady_state(
         f: The right-hand side. It returns a pytree like `y0`.
         y0: A pytree of real or complex arrays. It fixes the dtype of the result.
         args: Passed to `f`.
-        **solve_options: `method`, `rtol`, `atol`, `dt0`, `max_steps`, `stops`, `mass_matrix`,
-            `jac`, `jac_sparsity` and `throw`, as for `solve`. `max_steps` applies to each doubling
-            of the time.
+        **solve_options: `method`, `rtol`, `atol`, `dt0`, `dt_max`, `max_steps`, `stops`,
+            `mass_matrix`, `jac`, `jac_sparsity` and `throw`, as for `solve`. `max_steps` applies to
+            each doubling of the time.
 
     Returns:
         A result with `y`, `ok` and `status`. A flow that oscillates or drifts for ever has the
-        status `MAX_STEPS`. On any failure `y` is NaN and its derivatives are zero, so under `jit`
-        or `vmap` check `ok`.
+        status `MAX_STEPS`. On any failure `y` and its derivatives are NaN, so under `jit` or `vmap`
+        check `ok`. An equilibrium that is not stable has a value, and NaN derivatives.
 
     Raises:
-        SolveError: If the flow does not settle, `throw` is true and the status is concrete.
+        SolveError: If the flow does not settle, the status is concrete and `throw` is not false.
 
     Example:
         >>> def exchange(t, y, k):
@@ -83,20 +88,19 @@ def steady_state(
         True [2. 6.]
     """
     given, y0 = _options(solve_options), options.as_state(y0)
-    stops = options.as_times("stops", () if given.stops is None else given.stops)
+    stops = padded_with_inf(options.as_times("stops", () if given.stops is None else given.stops))
     dtype = working_dtype(y0)
     times = elapsed_times(np.arange(2.0), stops, dtype, {})
     with jax.default_matmul_precision("highest"):
         equation, inputs = set_up("steady_state", f, y0, args, given, times, needs_jacobian=True)
         with jax.disable_jit(False):
-            plan = Plan(equation, given.method, given.max_steps, dtype)
-            result, report = _steady(plan, inputs, times)
-    if given.throw is not False and concrete_or_none(result.status):
-        raise _failure(*map(concrete_or_none, (result.status, *report)), method=given.method)
-    return result
+            flow = Flow(equation, given.method, given.max_steps, dtype)
+            result, outcome = _steady(flow, inputs, times)
+    facts = outcome, np.bool_(given.method.implicit)
+    return raised_unless(result.ok, result, given.throw, _explanation, facts)
 
 
-def _options(given: dict[str, Any]) -> Options:
+def _options(given: dict[str, PyTree]) -> Options:
     """With the defaults of `solve`."""
     for name in given:
         if name in _REFUSED:
@@ -108,26 +112,28 @@ def _options(given: dict[str, Any]) -> Options:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _steady(plan: Plan, *arrays: PyTree) -> tuple[SteadyState, Progress]:
-    return with_auto_axes(functools.partial(_result, plan), *arrays)
+def _steady(flow: Flow, inputs: Inputs, times: Times) -> tuple[SteadyState, Outcome]:
+    return with_auto_axes(functools.partial(_result, flow), inputs, times)
 
 
-def _result(plan: Plan, inputs: Inputs, times: Times) -> tuple[SteadyState, Progress]:
-    y, status, report = settle(plan, inputs.problem(plan.equation, times))
-    y = Layout.of(inputs.y0).unravel(jnp.where(status == Status.SUCCESS.value, y, jnp.nan))
+def _result(flow: Flow, inputs: Inputs, times: Times) -> tuple[SteadyState, Outcome]:
+    problem = inputs.problem(flow.equation, times)
+    y, outcome = settle(flow, problem)
+    y = failed_unless(outcome.status == Status.SUCCESS.value, y, shared=problem)
+    y = Layout.of(inputs.y0).unravel(y)
     y = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), y, inputs.y0)
-    return SteadyState(y, status), report._replace(t=lax.stop_gradient(report.t))
+    return SteadyState(y, outcome.status), lax.stop_gradient(outcome)
 
 
-def _failure(status: Any, t: Any, drifts: Any, settled: Any, *, method: Method) -> SolveError:
-    """The error for a concrete, failed search."""
-    status = Status(int(status))
-    if settled:
+def _explanation(outcome: Outcome, implicit: Array) -> str:
+    """Why one search failed, and what to try. All of it is concrete."""
+    status = Status(int(outcome.status))
+    if outcome.settled:
         advice = (
             "the flow settles, but the solve for its derivatives did not get there. Raise "
             "max_steps, or lower atol and rtol if the flow passes close to an unstable state."
         )
-    elif drifts:
+    elif outcome.drifts:
         advice = (
             "the flow does not settle: it drifts or grows for ever, or too slowly to tell from "
             "rounding. Check f and args; for a very slow process, use float64."
@@ -137,7 +143,7 @@ def _failure(status: Any, t: Any, drifts: Any, settled: Any, *, method: Method) 
             "the flow does not settle in max_steps further steps: it oscillates or grows. Look at "
             "it with solve, and raise max_steps if it is only weakly damped."
         )
-        advice += "" if method.implicit else " If it is stiff, use method=Rodas5P()."
+        advice += "" if implicit else " If it is stiff, use method=Rodas5P()."
     elif status is Status.BAD_TIMES:
         advice = "check stops, and whether f depends on t too finely for the dtype of y0."
     elif status is Status.NOT_FINITE:
@@ -150,4 +156,4 @@ def _failure(status: Any, t: Any, drifts: Any, settled: Any, *, method: Method) 
             "the flow blows up, f jumps at a time that is not in stops, or y0 does not satisfy the "
             "algebraic equations of mass_matrix. Look at it with solve."
         )
-    return SolveError(f"steady_state failed with {status.name} after t = {float(t):.3g}: {advice}")
+    return f"steady_state failed with {status.name} after t = {float(outcome.t):.3g}: {advice}"

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.integrate import solve_ivp
 
@@ -219,6 +220,51 @@ def test_gradients_in_a_batch_with_failures(x64):
 
 
 @pytest.mark.slow
+def test_a_derivative_that_does_not_exist_is_nan(x64):
+    def f(t, y, p):
+        rate, capacity, arrivals, spin, leak = p
+        x, z = y
+        return jnp.stack([rate * x * (1 - x) + arrivals + spin * z, capacity - spin * x - leak * z])
+
+    def total(y0, p):
+        return jc.steady_state(f, y0, p, method=jc.Tsit5()).y.sum()
+
+    both = jax.jit(jax.value_and_grad(total, (0, 1)))
+
+    def check(y0, p, value, by_start, by_p):
+        found, slopes = both(np.array(y0, float), np.array(p, float))
+        assert_allclose(np.hstack([found, *slopes]), [value, *by_start, *by_p], atol=1e-5)
+
+    nan = np.nan
+    check([0.1, 0], [1, 2, 0, 0, 1], 3, [0, 0], [0, 1, 1, 1, -2])
+    # x is extinct. What would bring it back has no derivative, and the rest does.
+    check([0, 0], [1, 2, 0, 0, 1], 2, [nan, 0], [0, 1, nan, nan, -2])
+    check([1, 2], [-1, 2, 0, 0, 1], 3, [nan] * 2, [nan] * 5)  # unstable at x = 1
+    check([1, 2], [0, 1, -2, 1, 0], 3, [nan] * 2, [nan] * 5)  # a spring with no damping
+    check([0.1, 2], [1, 0, 0, 0, 0], 3, [0, 1], [0, nan, 1, nan, nan])  # z is conserved
+    check([0.1, 2], [1, 1, 0, 0, 0], nan, [nan] * 2, [nan] * 5)  # z drifts: a failure
+
+
+@pytest.mark.slow
+def test_an_unstable_equilibrium_of_a_large_system_has_no_derivative():
+    def total(rate):
+        def f(t, y, _):
+            return 1 - y + jnp.where(jnp.arange(1100) == 7, rate * (y - 1), 0)
+
+        pattern = scipy.sparse.eye(1100)
+        return jc.steady_state(f, jnp.ones(1100), jac_sparsity=pattern, method=jc.Tsit5()).y.sum()
+
+    slope = jax.jit(lambda rate: jax.jvp(total, (rate,), (1.0,)))
+    assert_allclose([slope(0.5), slope(1.1)], [[1100, 0], [1100, np.nan]])
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e-20])
+def test_a_tiny_state_has_its_digits(scale):
+    result = settle([0, 3 * scale], np.float32, a=[[-1, 1], [0, -0.01]], b=[scale, scale / 50])
+    assert_allclose(result.y, [3 * scale, 2 * scale], rtol=1e-5)
+
+
+@pytest.mark.slow
 def test_the_derivative_follows_a_seed_below_the_tolerance(x64):
     def capacity(k):
         return jc.steady_state(lambda t, y, k: y * (1 - y / k), 1e-15, k).y
@@ -272,6 +318,56 @@ def test_inputs_that_depend_on_time(x64):
 
     run = functools.partial(jc.steady_state, f, 1.0, stops=[1000, 1001], rtol=1e-5, throw=False)
     assert_allclose([run(c).y for c in jnp.eye(4)], [2, 2, np.nan, 2], rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_late_input_is_waited_for(x64, dtype):
+    """Each input, if it is met, tips the state from one well into the other."""
+    path = jc.Path(np.array([0, 500, 503], dtype), np.array([0, 2, 0], dtype), kind="hold")
+
+    def f(t, y, args):
+        on, at = args
+        inputs = [
+            path(t),
+            jnp.where((t > at) & (t < at + 3), 2, 0),
+            jnp.where(jnp.abs(t - 2 * at) < 1.5, 2, 0),
+            4 * jnp.exp(-((t - 3 * at) ** 2)),
+            jnp.where((t % 24 > 20) & (t < at), 2, 0),
+            jnp.where(t % 240 > 230, 2, 0),
+            jnp.sin(t) * jnp.tanh(t / 1e3) ** 8 / 4,
+        ]
+        return y - y**3 + on @ jnp.stack(inputs, dtype=dtype)
+
+    def run(on, at):
+        return jc.steady_state(f, dtype(-1), (on, dtype(at)), throw=False).y
+
+    assert_allclose(run(np.zeros(7, dtype), 300), -1)
+    for on, expected in zip(np.eye(7, dtype=dtype), [1] * 5 + [np.nan] * 2, strict=True):
+        assert_allclose(run(on, 300), expected, rtol=1e-5, err_msg=str(on))
+
+
+@pytest.mark.slow
+def test_the_derivative_in_the_time_of_a_switch(x64):
+    def filled(until):
+        def f(t, y, _):
+            return jnp.where((t > 40) & (t < until), 2.0, 0)
+
+        return jc.steady_state(f, 1.0, method=jc.Tsit5()).y
+
+    assert_allclose(jax.jvp(filled, (50.0,), (1.0,)), (21, 2), rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_throw_and_dt_max_under_jit():
+    @jax.jit
+    def rest(dt_max):
+        options = {"method": jc.Tsit5(), "max_steps": 100, "dt_max": dt_max, "throw": True}
+        return jc.steady_state(lambda t, y, _: 2 - y, 0.0, **options).y
+
+    assert_allclose(rest(1.0), 2, rtol=1e-6)
+    with pytest.raises(Exception, match="steady_state failed with MAX_STEPS"):
+        rest(1e-3).block_until_ready()
 
 
 @pytest.mark.slow
