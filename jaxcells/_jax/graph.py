@@ -68,6 +68,8 @@ class Graph:
         """`labels` name the jaxpr's constants and then its arguments; `opens`, further calls."""
         self._opens = opens
         self._known: dict[Hashable, Node] = {}
+        # The arguments of the library's own functions, whose `jit` calls are named "jaxcells_…".
+        self.named_calls: list[tuple[str, list[Node]]] = []
         variables = zip(jaxprs.inputs_of(jaxpr), labels, strict=True)
         self.inputs = [
             self._known.setdefault(label, Node("input", (), type_of(var), None, i, own, own, ()))
@@ -102,6 +104,8 @@ class Graph:
 
     def _equation(self, eqn: JaxprEqn, args: list[Node]) -> list[Node]:
         name, types = name_of(eqn), [var.aval for var in eqn.outvars]
+        if name == "jit" and eqn.params["name"].startswith("jaxcells_"):
+            self.named_calls.append((eqn.params["name"], args))
         if is_lookup(eqn) and types:
             name = "lookup"
         if name in jaxprs.CALLS or self._opens(eqn):

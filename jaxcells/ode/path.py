@@ -16,7 +16,7 @@ from jaxcells.core.checks import check_choice
 from jaxcells.core.placement import common_dtype, real_dtype, select, vary, varying_axes, widened
 from jaxcells.core.types import DType
 
-_DEGREES = {"hold": 0, "linear": 1, "cubic": 3}
+DEGREES = {"hold": 0, "linear": 1, "cubic": 3}
 _LEAVES = ("times", "_intervals", "_coefficients")
 _FEW = 32  # Up to here, comparing with every knot is faster than bisecting.
 
@@ -63,7 +63,7 @@ class Path:
     _coefficients: Array  # of the powers of (t − start) / width
 
     def __init__(self, times: Any, values: Any, *, kind: str = "linear") -> None:
-        check_choice(self, "kind", kind, tuple(_DEGREES))
+        check_choice(self, "kind", kind, tuple(DEGREES))
         times, values = _numbers("times", times, "iuf"), _numbers("values", values, "biufc")
         if times.ndim != 1 or not times.size or values.shape[:1] != times.shape:
             raise ValueError(
@@ -78,15 +78,15 @@ class Path:
             times = times.astype(dtype)
         if isinstance(values, np.ndarray):
             values = values.astype(common_dtype(values))
-        vars(self).update(zip(_LEAVES, _build(times, values, kind), strict=True), kind=kind)
+        vars(self).update(zip(_LEAVES, path_tables(times, values, kind), strict=True), kind=kind)
 
     def __call__(self, t: Any) -> Array:
         """The value at a time or an array of times, of shape `(*t.shape, ...)`."""
-        return _evaluate(self, _as_time(t), False)
+        return jaxcells_path(self, _as_time(t), False)
 
     def derivative(self, t: Any) -> Array:
         """The rate of change, shaped like `path(t)`. It leaves out jumps."""
-        return _evaluate(self, _as_time(t), True)
+        return jaxcells_path(self, _as_time(t), True)
 
     def __repr__(self) -> str:
         return f"Path(times={self.times!r}, kind={self.kind!r})"
@@ -154,7 +154,8 @@ def check_resolved(owner: str, times: np.ndarray, dtype: DType) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _build(times: Array, values: Array, kind: str) -> tuple[Array, Array, Array]:
+def path_tables(times: Array, values: Array, kind: str) -> tuple[Array, Array, Array]:
+    """The leaves of a `Path`: its times, intervals and coefficients."""
     with jax.numpy_dtype_promotion("standard"):
         return with_auto_axes(functools.partial(_tables, kind), times, values)
 
@@ -176,7 +177,7 @@ def _tables(kind: str, given: Array, values: Array) -> tuple[Array, Array, Array
 
     dtype = common_dtype(values)
     channels = values.reshape(len(times), math.prod(values.shape[1:])).astype(widened(dtype))
-    channel = functools.partial(_channel, _DEGREES[kind], times, widths, real, last)
+    channel = functools.partial(_channel, DEGREES[kind], times, widths, real, last)
     table = jax.vmap(channel, 1, 2)(channels).astype(dtype)
     return knots, intervals, table.reshape(*table.shape[:2], *values.shape[1:])
 
@@ -263,7 +264,8 @@ def _rows(table: Array, index: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _evaluate(path: Path, t: Array, derivative: bool) -> Array:
+def jaxcells_path(path: Path, t: Array, derivative: bool) -> Array:
+    """The value or the derivative. `autodiff.tables` knows this call by its name."""
     if path.times.ndim != 1:
         raise ValueError(
             f"Path: expected one path, got a batch with times of shape {path.times.shape}. "

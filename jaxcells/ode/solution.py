@@ -49,7 +49,7 @@ class DenseOutput:
             parts = t.astype(self.end.dtype), jnp.zeros(t.shape, self.end.dtype)
         else:
             parts = in_two_terms(t, self.end.dtype)
-        return _evaluate(self, *parts)
+        return jaxcells_dense_output(self, *parts)
 
 
 def in_two_terms(t: np.ndarray, dtype: DType) -> tuple[Any, Any]:
@@ -59,7 +59,9 @@ def in_two_terms(t: np.ndarray, dtype: DType) -> tuple[Any, Any]:
 
 
 @jax.jit
-def _evaluate(output: DenseOutput, t: Array, rest: Array) -> PyTree:
+def jaxcells_dense_output(output: DenseOutput, t: Array, rest: Array) -> PyTree:
+    """The state at `t + rest`. `autodiff.tables` knows this call by its name."""
+
     def one(own: DenseOutput, t: Array, rest: Array) -> Array:
         elapsed = own.direction * ((t - own.origin[0]) + (rest - own.origin[1]))
         slack = 2 * jnp.finfo(t.dtype).eps * jnp.maximum(jnp.abs(t), own.end)

@@ -74,3 +74,40 @@ def test_without_it():
     assert isinstance(plain, jc.Solution) and plain.events == ()
     with pytest.raises(ValueError, match="dense=True"):
         jc.solve(lambda t, y, _: -y, 1.0, [0, 1], events=[]).evaluate(0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [jc.Tsit5(), jc.Rodas5P()], ids=str)
+def test_a_solve_that_reads_another_needs_few_more_steps_for_its_derivative(method):
+    options = {"method": method, "rtol": 1e-8, "atol": 1e-8, "max_steps": 1000}
+
+    def filtered(amplitude):
+        y0 = jnp.stack([amplitude, 0])
+        first = jc.solve(
+            lambda t, y, _: y[::-1] * np.array([1, -1]), y0, [0, 20], dense=True, **options
+        )
+        second = jc.solve(lambda t, y, s: s.evaluate(t)[0] - y, 0.0, [0, 20], first, **options)
+        return second.ys[-1], second.stats.accepted
+
+    both = jax.jit(lambda a: jax.jvp(filtered, (a,), (1.0,), has_aux=True))
+    plain = filtered(1.0)[1]
+    for amplitude in (1.0, 0.0):  # At rest, only the derivative oscillates.
+        _, slope, steps = both(amplitude)
+        assert_allclose(slope, (np.cos(20) + np.sin(20) - np.exp(-20)) / 2, atol=3e-7)
+        assert steps < 3 * plain
+
+
+@pytest.mark.slow
+def test_the_probes_of_a_path_do_not_jump_at_its_knots():
+    """A stiff variable would have to resolve each jump."""
+    times = np.linspace(0, 10, 21)
+
+    def follower(values):
+        path = jc.Path(times, values, kind="cubic")
+        sol = jc.solve(lambda t, y, _: 1e6 * (path(t) - y), values[0], [0, 10], rtol=1e-6)
+        return sol.ys[-1], sol.stats.accepted
+
+    values = np.random.default_rng(0).normal(size=21)
+    _, slope, steps = jax.jvp(follower, (values,), (values,), has_aux=True)
+    assert_allclose(slope, values[-1], rtol=1e-4)
+    assert steps < 2 * follower(values)[1]

@@ -33,7 +33,7 @@ def solve_with_probe(
             "higher order, or fixed_steps."
         )
     equation = differentiated(driver, perturbed).equation.for_probe()
-    probe = Probe.of(problem, union(perturbed), len(perturbed), equation.has_events)
+    probe = Probe.of(problem, union(perturbed), len(perturbed), equation)
     probe = probe and dataclasses.replace(probe, kept=kept)
     return dataclasses.replace(driver, equation=equation).solve(problem, probe, tape)
 

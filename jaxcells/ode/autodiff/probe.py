@@ -5,14 +5,14 @@ solve that is being differentiated carries along directional derivatives, the pr
 order that is asked for, and holds their errors to the tolerance too. The directions do not depend
 on the caller's tangents, which keeps the derivative linear in those.
 
-Each of a few inputs has a probe of its own. Many share one, in which none has more weight for
-being large.
+Up to seven inputs each have a probe of their own. More share one probe, whose direction changes
+every input by about 1, whatever its size.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,22 +22,31 @@ from jax import Array
 from jaxcells._jax.arguments import Leaves, replaced
 from jaxcells.core.placement import is_complex, vary, varying_axes
 from jaxcells.core.types import PyTree
+from jaxcells.ode.autodiff import tables
 from jaxcells.ode.control import adaptive
 from jaxcells.ode.control.errors import Errors
+from jaxcells.ode.equation import Equation
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.step import Point, Values
 
-Jet: TypeAlias = list[PyTree]  # a value, then its derivatives along each set of the directions
+# A value and its derivatives. With n directions it has 2ⁿ entries, numbered in binary: entry 0 is
+# the value, and entry 0b101 is the mixed derivative in directions 0 and 2.
+Jet: TypeAlias = list[PyTree]
+# What a trial step gives that is differentiated: its end, its errors, and what it saves.
+Trial: TypeAlias = tuple[Point, Errors, list[Array]]
+Aux = TypeVar("Aux")  # a second result, which has no tangents
 
 # From 8 on, XLA hands the products to a library, and the loop is no longer one CPU kernel.
 OWN_PROBE_UP_TO = 7
-_STRONGEST = 1e4
+# A probe may grow to this multiple of atol / rtol before its atol grows with it. Less would loosen
+# the control of ordinary derivatives; with more, a direction that is far too long costs steps.
+_LARGEST_PROBE = 1e4
 
 
 class Tangents(NamedTuple):
     """The probes at a point, and the largest entry that each has had, in units of atol / rtol."""
 
-    points: Jet
+    points: list[Point]  # entries 1, 2, … of the jet
     peaks: list[Array]
 
 
@@ -48,10 +57,12 @@ class Probe:
     directions: Sequence[Leaves]
     separate: bool
     in_time: bool  # whether the ends of steps move, with breakpoints or events
-    kept: int = 0
+    kept: int = 0  # the number of inputs, if their probes are kept as the first derivatives
 
     @classmethod
-    def of(cls, problem: Problem, perturbed: Problem, order: int, events: bool) -> "Probe | None":
+    def of(
+        cls, problem: Problem, perturbed: Problem, order: int, equation: Equation
+    ) -> "Probe | None":
         """The probe for derivatives up to `order`, in the leaves that `perturbed` flags."""
         if perturbed.mass is not None:
             # An arbitrary change of M would change which equations are algebraic.
@@ -65,8 +76,8 @@ class Probe:
         count = sum(leaf.size for leaf in inputs.values())
         separate = 1 < count <= OWN_PROBE_UP_TO
         directions = [
-            {i: _irregular(leaf, i + 101 * salt) for i, leaf in inputs.items()}
-            for salt in range(order)
+            {i: _irregular(leaf, i + 101 * seed) for i, leaf in inputs.items()}
+            for seed in range(order)
         ]
         if separate:
             directions[-1] = _one_by_one(inputs)
@@ -74,13 +85,19 @@ class Probe:
             directions = [
                 {i: d * _size_of(inputs[i], d.ndim) for i, d in each.items()} for each in directions
             ]
-        return cls(directions, separate, perturbed.breakpoints or events)
+        else:
+            first = len(jax.tree.leaves(problem.y0))  # The constants follow y0 among the leaves.
+            for seed, each in enumerate(directions):
+                irregular = functools.partial(_irregular, seed=seed)
+                smooth = tables.directions(equation.rhs, problem.constants, problem.rtol, irregular)
+                each.update({first + i: d for i, d in smooth.items() if first + i in inputs})
+        return cls(directions, separate, perturbed.breakpoints or equation.has_events)
 
     def start(self, function: Callable[[Problem], Point], problem: Problem) -> Tangents:
         """The probes at `function(problem)`."""
         none = [None] * 2 ** len(self.directions)
         points = self._jet(lambda problem, _: (function(problem), None), problem, none)[0][1:]
-        return Tangents(points, [_strength(problem, point.y) for point in points])
+        return Tangents(points, [_magnitude(problem, point.y) for point in points])
 
     def blank(self, saved: list[Array]) -> list[Array]:
         """Buffers for the probes of what is saved, if they are kept."""
@@ -99,35 +116,42 @@ class Probe:
         return jax.tree.map(of, Values(tangents.points[0].y, saved))
 
     def alongside(
-        self, trial: Callable[..., Any], problem: Problem, point: Point, tangents: Tangents
-    ) -> tuple[PyTree, PyTree, Tangents, Errors, list[Array]]:
+        self,
+        trial: Callable[[Problem, Point], tuple[Trial, Aux]],
+        problem: Problem,
+        point: Point,
+        tangents: Tangents,
+    ) -> tuple[Trial, Aux, Tangents, Errors, list[Array]]:
         """Both results of `trial(problem, point)`; the probes after it, and their largest errors;
         and the first probe of what the step saves.
 
         A probe that is not finite has no error: the derivative itself is infinite.
         """
         (value, *probes), rest = self._jet(trial, problem, [point, *tangents.points])
-        # A direction's length is a guess, so atol grows with a probe that turns out too strong.
-        strength = _strength(problem, jnp.maximum(jnp.abs(point.y), jnp.abs(problem.y0)))
-        usual = jnp.maximum(_STRONGEST, strength)
+        # A direction's length is a guess, so atol grows with a probe that turns out too large.
+        of_solution = _magnitude(problem, jnp.maximum(jnp.abs(point.y), jnp.abs(problem.y0)))
+        usual = jnp.maximum(_LARGEST_PROBE, of_solution)
         sizes, peaks, excess = [], [], dict[int, Array]()
-        # Probe 0b101 holds the mixed derivative in directions 0 and 2.
-        for place, (after, errors, _) in enumerate(probes, 1):
-            peaks.append(jnp.maximum(tangents.peaks[place - 1], _strength(problem, after.y)))
-            first = place & -place
-            inherited = 1 if first == place else excess[first] * excess[place - first]
-            excess[place] = jnp.maximum(peaks[-1] / usual, inherited)
+        for number, (after, errors, _) in enumerate(probes, 1):
+            peaks.append(jnp.maximum(tangents.peaks[number - 1], _magnitude(problem, after.y)))
+            # A mixed derivative is too large by the product of the factors of its directions. Those
+            # of 0b110 are those of its lowest bit, 0b010, and of the rest, 0b100.
+            first = number & -number
+            inherited = 1 if first == number else excess[first] * excess[number - first]
+            excess[number] = jnp.maximum(peaks[-1] / usual, inherited)
             judge = functools.partial(_sizes, problem, point.y)
-            given = errors, tangents.points[place - 1].y, peaks[-1], excess[place]
+            given = errors, tangents.points[number - 1].y, peaks[-1], excess[number]
             sizes.append((jax.vmap(judge) if peaks[-1].ndim else judge)(*given))
         worst = jax.tree.map(_largest_finite, *sizes)
         return value, rest, Tangents([after for after, *_ in probes], peaks), worst, probes[0][2]
 
-    def _jet(self, function: Callable[..., Any], problem: Problem, jet: Jet) -> tuple[Jet, PyTree]:
+    def _jet(
+        self, function: Callable[[Problem, Point], tuple[PyTree, Aux]], problem: Problem, jet: Jet
+    ) -> tuple[Jet, Aux]:
         """Push a jet through `function(problem, point)`, whose second result has no tangents."""
         leaves, structure = jax.tree.flatten(problem)
 
-        def lifted(inputs: Leaves, jet: Jet) -> tuple[Jet, PyTree]:
+        def lifted(inputs: Leaves, jet: Jet) -> tuple[Jet, Aux]:
             point = jet[0] if self.in_time else jet[0] and jet[0].pinned()
             result, rest = function(jax.tree.unflatten(structure, replaced(leaves, inputs)), point)
             return [result], rest
@@ -139,12 +163,16 @@ class Probe:
 
 
 def _lift(
-    function: Callable[..., Any], direction: Leaves, stacked: bool, inputs: Leaves, jet: Jet
-) -> tuple[Jet, PyTree]:
+    function: Callable[[Leaves, Jet], tuple[Jet, Aux]],
+    direction: Leaves,
+    stacked: bool,
+    inputs: Leaves,
+    jet: Jet,
+) -> tuple[Jet, Aux]:
     """`function` on jets of one more direction, and so twice the length."""
     lower, upper = jet[: len(jet) // 2], jet[len(jet) // 2 :]
 
-    def along(direction: Leaves, upper: Jet) -> tuple[Jet, Jet, PyTree]:
+    def along(direction: Leaves, upper: Jet) -> tuple[Jet, Jet, Aux]:
         direction = {i: vary(d, varying_axes(inputs[i])) for i, d in direction.items()}
         return jax.jvp(function, (inputs, lower), (direction, upper), has_aux=True)
 
@@ -153,7 +181,8 @@ def _lift(
     return results + tangents, rest
 
 
-def _strength(problem: Problem, y: Array) -> Array:
+def _magnitude(problem: Problem, y: Array) -> Array:
+    """The largest |entry|, in units of atol / rtol, below which the tolerance is absolute."""
     atol = jax.lax.broadcast_to_rank(problem.atol, y.ndim)
     return jnp.minimum((jnp.abs(y) / atol).max(-1) * problem.rtol, jnp.finfo(y.dtype).max)
 
@@ -166,7 +195,11 @@ def _sizes(
     peak: Array,
     excess: Array,
 ) -> Errors:
-    """The errors of one probe beside the solution `y`. Nothing is asked that rounding spoils."""
+    """The errors of one probe beside the solution `y`.
+
+    `before` is the probe at the start of the step, and atol is multiplied by `excess`. No entry is
+    held to less than the rounding errors that it gets from the solution, or from the `peak`.
+    """
     eps = jnp.finfo(y.dtype).eps
     noise = eps * (100 * peak * problem.atol / problem.rtol + 4 * jnp.abs(y)) / problem.rtol
     scaled = problem._replace(atol=problem.atol * excess)
@@ -177,9 +210,9 @@ def _largest_finite(*sizes: Array) -> Array:
     return functools.reduce(jnp.maximum, (jnp.where(jnp.isfinite(s), s, 0).max() for s in sizes))
 
 
-def _irregular(like: Array, salt: int) -> Array:
+def _irregular(like: Array, seed: int) -> Array:
     """A direction with no pattern, whose entries are all near 1 in size."""
-    index = jnp.arange(1, like.size + 1, dtype=jnp.uint32).reshape(like.shape) + 7919 * salt
+    index = jnp.arange(1, like.size + 1, dtype=jnp.uint32).reshape(like.shape) + 7919 * seed
     bits = (index * jnp.uint32(2654435761)) ** 2 >> 16
     wave = bits.astype(jnp.float32) / 2**16 - 0.5
     return _off_axis((wave + jnp.where(wave < 0, -0.5, 0.5)).astype(like.dtype))
@@ -202,4 +235,5 @@ def _size_of(value: Array, rank: int) -> Array:
 
 
 def _off_axis(direction: Array) -> Array:
+    """A complex input is perturbed in its real and its imaginary part at once."""
     return direction * (0.8 + 0.6j) if is_complex(direction) else direction
