@@ -42,7 +42,9 @@ def forcing_of(flow: Flow, problem: Problem, first: Array) -> Forcing:
     stops = users_stops(problem)
     if not flow.is_driven:
         return Forcing(stops[:0], _latest(stops))
-    stops = jnp.asarray(with_knots(stops, flow.equation.rhs, problem.constants, flow.dtype)[0])
+    given, rhs = stops if problem.stops else None, flow.equation.rhs
+    joined, knots = with_knots(given, rhs, problem.constants, flow.dtype, finds_flips=True)
+    stops = jnp.asarray(joined) if knots else stops
     count = PER_DOUBLING * math.ceil(math.log2(flow.last_time))
     # The half keeps the samples off the ends of the spans.
     grid = first * np.exp2((np.arange(count) + 0.5) / PER_DOUBLING).astype(flow.dtype)
