@@ -40,7 +40,12 @@ def starts(segments: Array, steps: Array) -> Array:
 
 def at(segments: Array, starts: Array, elapsed: Array, last: Array) -> Array:
     """The state from consecutive segments. Only the last to start at `elapsed` can be empty."""
-    segment = segments[jnp.maximum(count_up_to(starts, elapsed) - 1, 0)]
+    return from_row(segments, count_up_to(starts, elapsed) - 1, elapsed, last)
+
+
+def from_row(segments: Array, index: Array, elapsed: Array, last: Array) -> Array:
+    """`at`, given the last segment to start by `elapsed`, or −1."""
+    segment = segments[jnp.maximum(index, 0)]
     return jnp.where(is_written(segment), evaluate(segment, elapsed, len(last)), last)
 
 

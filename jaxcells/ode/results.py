@@ -11,6 +11,7 @@ from jaxcells.core.placement import select
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import dense
+from jaxcells.ode.control.shift import tangent_of
 from jaxcells.ode.driver import Driver, Result
 from jaxcells.ode.events.declared import EventRecord
 from jaxcells.ode.problem import Problem
@@ -63,7 +64,9 @@ def solution_of(
         origin = jnp.stack([problem.origin, saves.rest])
         end = jnp.where(report.accepted > 0, report.elapsed, -1)
         starts = dense.starts(steps, report.accepted)
-        output = DenseOutput(*types, origin, problem.direction, steps, starts, end, y_end)
+        if jumps := driver.events is not None:
+            starts += tangent_of(steps[:, 0])
+        output = DenseOutput(*types, origin, problem.direction, steps, starts, end, y_end, jumps)
     return Solution(
         saves.ts,
         as_state(*types, ys),

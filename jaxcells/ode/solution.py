@@ -16,6 +16,8 @@ from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import dense
 from jaxcells.ode.events.declared import EventRecord
+from jaxcells.ode.indexing import count_up_to
+from jaxcells.ode.path import jaxcells_knots
 from jaxcells.ode.status import Cause, Status, explanation
 from jaxcells.ode.throwing import explanations
 
@@ -41,6 +43,8 @@ class DenseOutput:
     starts: Array  # of the segments; infinite for those that are unused
     end: Array  # elapsed; negative if nothing was reached
     y_end: Array
+    # Whether the state may jump where a segment starts. Those starts then have tangents.
+    jumps: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def evaluate(self, t: Any) -> PyTree:
         """See `Solution.evaluate`."""
@@ -67,7 +71,15 @@ def jaxcells_dense_output(output: DenseOutput, t: Array, rest: Array) -> PyTree:
         slack = 2 * jnp.finfo(t.dtype).eps * jnp.maximum(jnp.abs(t), own.end)
         inside = (elapsed >= -slack) & (elapsed <= own.end + slack) & (own.end >= 0)
         inside &= jnp.isfinite(t)
-        y = dense.at(own.segments, own.starts, jnp.where(inside, elapsed, 0), own.y_end)
+        if (
+            own.jumps
+        ):  # As a path's knots, the jumps lend their tangents to a solve that reads this.
+            with jax.disable_jit(False):
+                index = jaxcells_knots(elapsed, own.starts) - 1
+            index -= jnp.isinf(own.starts[index]).astype(index.dtype)
+        else:
+            index = count_up_to(own.starts, elapsed) - 1
+        y = dense.from_row(own.segments, index, jnp.where(inside, elapsed, 0), own.y_end)
         return select(inside, y, jnp.nan)
 
     def member(own: DenseOutput) -> Array:

@@ -98,6 +98,25 @@ def test_a_solve_that_reads_another_needs_few_more_steps_for_its_derivative(meth
 
 
 @pytest.mark.slow
+def test_a_solve_that_reads_another_sees_its_event_move():
+    """The first runs backwards, and is read with a lag."""
+    options = {"method": jc.Tsit5(), "rtol": 1e-7, "max_steps": 200}
+    refill = jc.Event(lambda t, y, _: y - 0.5, lambda t, y, _: y + 0.5)
+
+    def area(k, lag):
+        given = {"events": refill, "dense": True, **options}
+        first = jc.solve(lambda t, y, _: k * y, 1.0, [0, -1.2], **given)
+        second = jc.solve(lambda t, y, _: first.evaluate(-t - lag), 0.0, [0, 1], **options)
+        return second.ys[-1]
+
+    def exact(k, lag):
+        return (jnp.exp(-k * lag) + 0.5 - 2 * jnp.exp(-k * (1 + lag))) / k
+
+    found, expected = (jax.jit(jax.grad(f, (0, 1)))(1.0, 0.1) for f in (area, exact))
+    assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.slow
 def test_the_probes_of_a_path_do_not_jump_at_its_knots():
     """A stiff variable would have to resolve each jump."""
     times = np.linspace(0, 10, 21)
