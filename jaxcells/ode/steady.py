@@ -88,7 +88,9 @@ def steady_state(
         True [2. 6.]
     """
     given, y0 = _options(solve_options), options.as_state(y0)
-    stops = padded_with_inf(options.as_times("stops", () if given.stops is None else given.stops))
+    stops = None if given.stops is None else padded_with_inf(options.as_times("stops", given.stops))
+    if stops is not None and not len(stops):  # That vouches for f, so it must not pass for None.
+        stops = np.array([np.inf])
     dtype = working_dtype(y0)
     times = elapsed_times(np.arange(2.0), stops, dtype, {})
     with jax.default_matmul_precision("highest"):

@@ -334,7 +334,8 @@ def test_a_late_input_is_waited_for(x64, dtype):
             jnp.where(jnp.abs(t - 2 * at) < 1.5, 2, 0),
             4 * jnp.exp(-((t - 3 * at) ** 2)),
             jnp.where((t % 24 > 20) & (t < at), 2, 0),
-            jnp.where(t % 240 > 230, 2, 0),
+            jnp.where(t // 1 == at, 4, 0),
+            jnp.where(t % 240 > 239.99, 2, 0),
             jnp.sin(t) * jnp.tanh(t / 1e3) ** 8 / 4,
         ]
         return y - y**3 + on @ jnp.stack(inputs, dtype=dtype)
@@ -342,8 +343,8 @@ def test_a_late_input_is_waited_for(x64, dtype):
     def run(on, at):
         return jc.steady_state(f, dtype(-1), (on, dtype(at)), throw=False).y
 
-    assert_allclose(run(np.zeros(7, dtype), 300), -1)
-    for on, expected in zip(np.eye(7, dtype=dtype), [1] * 5 + [np.nan] * 2, strict=True):
+    assert_allclose(run(np.zeros(8, dtype), 300), -1)
+    for on, expected in zip(np.eye(8, dtype=dtype), [1] * 6 + [np.nan] * 2, strict=True):
         assert_allclose(run(on, 300), expected, rtol=1e-5, err_msg=str(on))
 
 

@@ -14,17 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcells._jax.graph import ancestors, evaluate
+from jaxcells._jax.graph import Node, ancestors, evaluate
 from jaxcells._jax.unvmap import where_needed
 from jaxcells.core.placement import vary, varying_axes
+from jaxcells.ode.events.flips import room_for_flips, with_flips
 from jaxcells.ode.knots import with_knots
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.settling.flow import Flow, users_stops
 
 # Samples in each doubling of the time. Each costs a step; fewer would merge pulses that are close.
 PER_DOUBLING = 32
-# A part that changes more often than this, as sin t does, is taken to go on for ever. It may still
-# be switched off by another, so it is left to `rest.is_balanced`.
+# What is computed from these, or changes more often than this, is taken to go on for ever. It may
+# still be switched off by another part, so it is left to `rest.is_balanced`.
+_PERIODIC = frozenset({"rem", "sin", "cos", "tan"})
 _MOST_CHANGES = 64
 # A stop lies so many roundings past a change. One on a switch would hide its derivative in time.
 _MARGIN = 256
@@ -53,6 +55,16 @@ def forcing_of(flow: Flow, problem: Problem, first: Array) -> Forcing:
     return Forcing(samples, until)
 
 
+def next_flips(flow: Flow, problem: Problem, now: Array) -> Array:
+    """The coming flips of the switches of t alone, as far as there is room; inf pads."""
+    if not (room := room_for_flips(flow.equation.rhs, flow.max_steps, problem.stops is not None)):
+        return problem.y0[:0]
+    for_ever = problem._replace(
+        origin=now, saves=jnp.full_like(problem.saves, flow.last_time), stops=None
+    )
+    return users_stops(with_flips(flow.equation.rhs, for_ever, room))
+
+
 def _latest(times: Array) -> Array:
     return jnp.where(jnp.isfinite(times), times, 0).max(initial=0)
 
@@ -60,10 +72,15 @@ def _latest(times: Array) -> Array:
 def _changes_of_sign(flow: Flow, problem: Problem, grid: Array) -> tuple[Array, Array]:
     """For each time of the grid, a change since the one before, or else itself; and which it is."""
     rhs, zero = flow.equation.rhs, jnp.zeros_like(grid[0])
+    timed = [n for n in ancestors(rhs.graph.results) if "t" in n.reads and "y" not in n.reads]
+    periodic = set[Node]()
+    for node in timed:
+        if node.name in _PERIODIC or not periodic.isdisjoint(node.args):
+            periodic.add(node)
     nodes = [
         node
-        for node in ancestors(rhs.graph.results)
-        if "t" in node.reads and "y" not in node.reads
+        for node in timed
+        if node not in periodic
         if not (node.eqn and node.eqn.primitive.multiple_results)
         if node.aval.dtype == bool or jnp.issubdtype(node.aval.dtype, jnp.floating)
     ]

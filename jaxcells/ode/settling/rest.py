@@ -11,6 +11,7 @@ from jaxcells._jax.unvmap import where_needed
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.settling.flow import Flow
+from jaxcells.ode.settling.forcing import next_flips
 from jaxcells.ode.system import StageSolver, System
 
 # An entry's tolerance is at most this part of its motion, and a motion that has faded is this part
@@ -79,16 +80,19 @@ def is_balanced(
 ) -> Array:
     """Whether `calm`, and each entry of f is no more than a change within tolerance could undo.
 
-    That must hold at the last time, and at all of the `samples` that are still to come.
+    That must hold at the last time, at the `samples` that are still to come, and after each flip.
     """
     system, tolerance = flow.system(problem), problem.tolerance(y)
 
     def at(t: Array) -> Array:
         undone = 4 * jnp.abs(responses(system, t, y, tolerance)).max(0) + tolerance / t
-        return (t < now) | ~(jnp.abs(system.rhs(t, y)) > undone).any()
+        return (t < now) | jnp.isinf(t) | ~(jnp.abs(system.rhs(t, y)) > undone).any()
+
+    def later() -> Array:
+        return lax.map(at, jnp.concatenate([samples, next_flips(flow, problem, now)])).all()
 
     calm &= at(jnp.full_like(now, flow.last_time))
-    return where_needed(calm, lambda: lax.map(at, samples).all(), calm) if len(samples) else calm
+    return where_needed(calm, later, calm) if flow.is_driven else calm
 
 
 def look_ahead(
