@@ -156,7 +156,7 @@ class _Loop:
         read = set(self.switches.inputs)
         for _ in self._carried:
             read.update(*(result.reads for i, result in self._next.items() if i in read))
-        self.known = {i: args[i] for i in sorted(read)}
+        self.known: dict[int, Node] = {i: args[i] for i in sorted(read)}
         self.bounded = self.switches.bounded and not read & timed & set(self._carried)
 
     def survey(self, interpreter: Interpreter, values: dict[Node, Ranging]) -> Survey:

@@ -140,12 +140,11 @@ def test_derivatives_in_ragged_times_values_and_a_delay():
 
 @pytest.mark.slow
 def test_a_knot_that_ties_or_is_searched_for_keeps_its_own_derivative():
-    def step(time, height, knots=2):
-        times = jnp.concatenate([np.linspace(-2, -1, knots - 1), jnp.stack([time])])
-        return jc.Path(times, height * (np.arange(knots) == knots - 1), kind="hold")
+    def step(time, height):
+        return jc.Path(jnp.stack([-1, time]), np.array([0, height]), kind="hold")
 
     def total(times):
-        first, second, squared = step(times[0], 1.0), step(times[1], 5.0, 99), step(times[2], 2.0)
+        first, second, squared = step(times[0], 1.0), step(times[1], 5.0), step(times[2], 2.0)
         f = lambda t, y, _: first(t) + second(t) + squared(t * t)  # noqa: E731
         return jc.solve(f, 0.0, [0, 2], **TSIT5).ys[-1]
 

@@ -84,7 +84,7 @@ class _March(NamedTuple):
     flipped: Array  # a later time with other modes, or inf
     trusted: Array  # for each entry, the length relative to t over which equal ends suffice
     passed: Array  # how many of the known stops
-    count: Array
+    flips: Array  # how many have been found
     found: Array
 
 
@@ -103,7 +103,7 @@ def _search(
     longest = jnp.inf if rhs.time_switches.bounded else sample
 
     def running(last: _March) -> Array:
-        return (last.time < end) & (last.count < room)
+        return (last.time < end) & (last.flips < room)
 
     def attempt(last: _March) -> _March:
         a, stop = last.time, row(known, last.passed)
@@ -126,6 +126,9 @@ def _search(
         flips = running(last) & (flipped < jnp.inf) & close
         # A flip just after the start would only make a step too short to be of use.
         time = jnp.where(flipped <= start + margin(start), start, flipped)
+        # The next is looked for at a like distance, so that a longer span costs no more a flip.
+        since = jnp.where(last.flips > 0, row(last.found, jnp.maximum(last.flips - 1, 0)), start)
+        size = jnp.where(flips, jnp.maximum(2 * (time - since), finfo.eps * sample), size)
         passes = ~flips & (a >= limit)
         a = jnp.where(passes, jnp.fmax(a, stop + margin(stop)), a)
         return _March(
@@ -136,8 +139,8 @@ def _search(
             jnp.where(flips, jnp.inf, flipped),
             jnp.where(changed, finfo.eps, jnp.minimum(trusted, 1)),
             jnp.minimum(last.passed + passes.astype(jnp.int32), len(known) - 1),
-            last.count + flips.astype(jnp.int32),
-            put(last.found, last.count, jnp.where(flips, time, jnp.inf)),
+            last.flips + flips.astype(jnp.int32),
+            put(last.found, last.flips, jnp.where(flips, time, jnp.inf)),
         )
 
     like = jax.eval_shape(rhs.survey, constants, start, start).modes
