@@ -80,7 +80,12 @@ class Graph:
         self.nodes = list(self._known.values())
 
     def _node(
-        self, name: str, args: Sequence[Node], aval: Any, detail: Any = None, eqn: Any = None
+        self,
+        name: str,
+        args: Sequence[Node],
+        aval: Any,
+        detail: Hashable = None,
+        eqn: JaxprEqn | None = None,
     ) -> Node:
         key = name, tuple(args), parameters(eqn) if eqn else detail
         if key not in self._known:
@@ -90,7 +95,7 @@ class Graph:
             self._known[key] = Node(name, tuple(args), aval, eqn, detail, reads, sources, inside)
         return self._known[key]
 
-    def _constant(self, value: Any, aval: Any, key: Hashable) -> Node:
+    def _constant(self, value: Array, aval: Any, key: Hashable) -> Node:
         node = Node("constant", (), aval, None, value, frozenset(), frozenset(), ())
         return self._known.setdefault(("constant", key), node)
 

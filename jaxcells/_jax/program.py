@@ -7,12 +7,12 @@ function whose globals have changed is never mistaken for its former self.
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 from jax import Array
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxcells._jax.fingerprint import fingerprint
 from jaxcells._jax.graph import Graph, Labels
@@ -29,6 +29,7 @@ from jaxcells._jax.traits import Traits
 from jaxcells._jax.values import PyTree, explicit_mesh
 
 Rules: TypeAlias = Mapping[str, Rule]
+_Chosen: TypeAlias = Iterable[tuple[str, Rule]]  # the same, but hashable
 
 # Every eager solve traces its function again, but need not read it again.
 _graphs = weakref.WeakKeyDictionary["Program", dict[Hashable, Graph]]()
@@ -41,8 +42,8 @@ class Program:
         self,
         function: Callable[..., PyTree],
         args: list[Array],
-        inputs: Sequence[Any],
-        pool: list[Any],
+        inputs: Sequence[Array | jax.ShapeDtypeStruct],
+        pool: list[Array],
     ) -> None:
         """Trace `function`, adding its arguments and closed-over arrays to `pool`, once each."""
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(args, *inputs)
@@ -142,23 +143,23 @@ class Program:
         return self._read(self._needed(rules), moving, values, forced)
 
     @functools.cached_property
-    def _simplified(self) -> Any:
+    def _simplified(self) -> Jaxpr:
         """What is evaluated. The analyses read the function as it was written."""
         return simplified(self._jaxpr)
 
-    def _needed(self, rules: Rules) -> Any:
+    def _needed(self, rules: Rules) -> _Chosen:
         return frozenset((name, rule) for name, rule in rules.items() if name in self.primitives)
 
-    def _interpreter(self, rules: Any) -> Interpreter:
+    def _interpreter(self, rules: _Chosen) -> Interpreter:
         return (on_this_mesh if self.explicit else Interpreter)(dict(rules))
 
     # A solve evaluates the function in many places. This way JAX traces and differentiates it once.
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def _evaluate(self, rules: Any, *values: Array) -> list[Array]:
+    def _evaluate(self, rules: _Chosen, *values: Array) -> list[Array]:
         return self._interpreter(rules).evaluate(self._simplified, *values)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-    def _read(self, rules: Any, moving: Any, values: list[Array], forced: Any) -> Reading:
+    def _read(self, rules: _Chosen, moving: Labels, values: list[Array], forced: Any) -> Reading:
         return self.switches(moving).read(self._interpreter(rules), values, forced)
 
     def __eq__(self, other: object) -> bool:
@@ -168,7 +169,7 @@ class Program:
         return self._hash
 
 
-def _position(pool: list[Any], value: Any) -> int:
+def _position(pool: list[Array], value: Array) -> int:
     for index, member in enumerate(pool):
         if member is value:
             return index

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +44,7 @@ def with_knots(
     if not found:
         return stops, 0
     # The knots come first, since of equal stops the first lends its tangent to the step.
-    parts = [_times(lookup, dtype) for lookup in found]
+    parts: list[Array | np.ndarray] = [_times(lookup, dtype) for lookup in found]
     count = sum(map(len, parts))
     parts += [] if stops is None else [stops]
     on_host = [None if is_traced(part) else concrete_or_none(part) for part in parts]
@@ -54,11 +53,11 @@ def with_knots(
     return jnp.concatenate([jnp.asarray(part, float) for part in parts]), count
 
 
-def _times(lookup: Lookup, dtype: DType) -> Any:
+def _times(lookup: Lookup, dtype: DType) -> Array:
     """The times at which a path passes its knots."""
     if (position := lookup.position) is None:
         return _resolved(lookup.knots, dtype)
-    pool: list[Any] = []
+    pool: list[Array] = []
     zero = vary(jnp.zeros((), dtype), lookup.axes)
     program = Program(lambda _, t, y: position(t).ravel(), [], (zero, zero), pool)
     return _crossings(program, lookup.rounding, zero, pool, lookup.knots)
@@ -95,7 +94,7 @@ def _crossings(
     return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(jnp.arange(len(rates)), knots).ravel()
 
 
-def _resolved(knots: Any, dtype: DType) -> Any:
+def _resolved(knots: Array, dtype: DType) -> Array:
     """The knots, unless a t of `dtype` cannot tell them apart: then an error or, if traced, NaN."""
     if knots.dtype.itemsize <= jnp.dtype(dtype).itemsize:
         return knots
