@@ -16,8 +16,7 @@ from jax import Array
 from jaxcells._jax.arguments import Leaves
 from jaxcells._jax.program import Program
 from jaxcells.ode import dense
-from jaxcells.ode.path import DEGREES, jaxcells_path, path_tables
-from jaxcells.ode.solution import jaxcells_dense_output
+from jaxcells.ode.path import DEGREES, path_tables
 
 Irregular = Callable[[Array], Array]  # gives an array like its argument, with no pattern
 
@@ -40,10 +39,10 @@ def directions(
         tables = [(i, constants[i]) for i in given if isinstance(i, int)]
         ranks = [table.ndim for _, table in tables]
         # These are the leaves of a `Path` and of a `DenseOutput`, in the order of their fields.
-        if name == jaxcells_path.__name__ and ranks[:2] == [1, 2] and len(ranks) > 2:
+        if name == "jaxcells_path" and ranks[:2] == [1, 2] and len(ranks) > 2:
             (_, times), _, (i, coefficients) = tables[:3]
             found[i] = _of_path(times, coefficients, irregular)
-        if name == jaxcells_dense_output.__name__ and ranks[:6] == [1, 0, 2, 1, 0, 1]:
+        if name == "jaxcells_dense_output" and ranks[:6] == [1, 0, 2, 1, 0, 1]:
             (i, segments), (_, y_end) = tables[2], tables[5]
             found[i] = _of_dense_output(segments, y_end, rtol, irregular)
     return found
