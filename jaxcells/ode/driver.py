@@ -353,6 +353,9 @@ class Driver:
             and "t" in equation.rhs.traits.result
         ):
             missed = errors.of_forcing(problem, system, taken, method.gamma)
+            off = adaptive.sizes(adaptive.judging(problem, taken), found, taken.before.y).within
+            if off is not None:  # A step further off is rejected anyway, and must raise the alarm.
+                missed &= off <= adaptive.DENSE_ALARM
             found = found._replace(end=jnp.where(missed, jnp.inf, found.end))
         if method.implicit and equation.jacobian_in_doubt:
             of_jacobian = errors.of_jacobian(problem, system, taken)

@@ -20,7 +20,7 @@ SHRINK, _GROW, _GROW_FIRST = 0.2, 10.0, 1e4
 _STRETCH = 1.01  # by which a step may grow to reach a breakpoint, and so spare a tiny one
 _ERROR_FLOOR = 1e-4  # A smaller remembered error would hold the next step back.
 # The dense output joins the error test once it has been off by this many tolerances.
-_DENSE_ALARM = 10
+DENSE_ALARM = 10
 
 
 class Verdict(NamedTuple):
@@ -123,7 +123,7 @@ class Adaptive(Control):
     def judge(self, method: Method, last: Controller, verdict: Verdict) -> tuple[Array, Controller]:
         (error, _, within, _), alarmed, held_back = verdict.errors, last.alarmed, last.held_back
         if within is not None:
-            alarmed |= (error <= 1) & (within > _DENSE_ALARM)
+            alarmed |= (error <= 1) & (within > DENSE_ALARM)
             error = jnp.maximum(error, jnp.where(alarmed, within, 0))
         if (of_jacobian := verdict.of_jacobian) is not None:
             held_back += ((of_jacobian > 0.1) & (of_jacobian > error)).astype(jnp.int32)
