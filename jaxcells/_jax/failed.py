@@ -65,13 +65,31 @@ def _failed_jvp(primals: PyTree, tangents: PyTree) -> tuple[list[PyTree], list[P
     return without_derivatives_unless(*primals), jax.jvp(failed, *given)[1]
 
 
-@jax.custom_jvp
 def _nan(x: Array) -> Array:
+    """NaN, as are all its derivatives. A gradient keeps none, or `debug_nans` would stop."""
+    return _spoilt.bind(_one(x))
+
+
+@jax.custom_jvp
+def _one(x: Array) -> Array:
     # Under `vmap` it must be batched as its tangent is. The compiler removes the select, and `x`.
-    return jnp.where(jnp.zeros_like(x, bool), x, jnp.full_like(x, jnp.nan))
+    return jnp.where(jnp.zeros_like(x, bool), x, jnp.ones_like(x))
 
 
-_nan.defjvps(lambda tangent, nan, x: times(nan, tangent))
+_one.defjvps(lambda tangent, one, x: times(one, tangent))
+
+
+def _nan_unless_zero(x: Array) -> Array:
+    return jnp.where(x == 0, x, jnp.full_like(x, jnp.nan))
+
+
+# The product with NaN, in which 0 wins. A primitive, since JAX could not tell that it is linear.
+_spoilt = Primitive("jaxcells_spoilt")
+_spoilt.def_impl(jax.jit(_nan_unless_zero))
+_spoilt.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_spoilt, mlir.lower_fun(_nan_unless_zero, multiple_results=False))
+ad.deflinear2(_spoilt, lambda ct, _: [_spoilt.bind(ct)])
+batching.defvectorized(_spoilt)
 
 
 def finite_part(x: Array, *, of_cotangent: bool = False) -> Array:

@@ -29,7 +29,8 @@ _LINEAR_ALGEBRA = """cholesky cholesky_update custom_linear_solve eig eigh geqp3
 _COLLECTIVES = """all_gather all_gather_invariant all_gather_reduced all_to_all pbroadcast ppermute
     preduced psum psum_invariant pvary reduce_scatter unreduced_psum unreduced_reduce_scatter"""
 # A nested solve and a fused `Recurrence` are operations. A lookup's jumps are stops.
-_OURS = "jaxcells_finite_part jaxcells_operation jaxcells_sparse jaxcells_times lookup"
+_OURS = """jaxcells_finite_part jaxcells_operation jaxcells_sparse jaxcells_spoilt jaxcells_times
+    lookup"""
 # These change only at single points, or have no result.
 _HARMLESS = "eq eq_to is_finite ne check debug_callback debug_print inspect_sharding"
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxcells._jax.failed import without_derivatives_unless
 from jaxcells.core.placement import select
@@ -26,7 +27,7 @@ class Saves(NamedTuple):
     ts: Array
     last: Array  # that is no padding
     padded: Array  # for the start and then the saves; without `t0`, the start is the first save
-    rest: Array  # what rounding took from the start
+    rest: ArrayLike  # what rounding took from the start
 
 
 def solution_of(
@@ -61,7 +62,7 @@ def solution_of(
 
     output = None
     if steps is not None:
-        origin = jnp.stack([problem.origin, saves.rest])
+        origin = jnp.stack([problem.origin, jnp.asarray(saves.rest)])
         end = jnp.where(report.accepted > 0, report.elapsed, -1)
         starts = dense.starts(steps, report.accepted)
         if jumps := driver.events is not None:

@@ -137,7 +137,7 @@ def test_an_atol_above_the_solution_is_blamed(x64):
     def f(t, y, args):
         return jnp.stack([y[1], -y[0]])
 
-    message = complaint(f, jnp.array([1e-9, 0]), [0, 30], **EXPLICIT)
+    message = complaint(f, jnp.array([1e-9, 0]), [0, 30], atol=1e-6, **EXPLICIT)
     assert "Blame rtol and atol" in message
 
 
