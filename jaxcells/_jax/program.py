@@ -22,6 +22,7 @@ from jaxcells._jax.kinds import is_lookup
 from jaxcells._jax.knots import Lookup, knots_of, needs_levels
 from jaxcells._jax.meshes import on_this_mesh
 from jaxcells._jax.quotients import Blowup, Quotients
+from jaxcells._jax.signs import signed
 from jaxcells._jax.simplify import simplified
 from jaxcells._jax.switches import Reading, Switches
 from jaxcells._jax.timed import Ranging, Survey, TimeSwitches, is_rough_rule
@@ -142,6 +143,10 @@ class Program:
         values = [*(constants[index] for index in self.uses), t, y]
         return self._read(self._needed(rules), moving, values, forced)
 
+    def signed(self, constants: Sequence[Array], t: Array, y: Array, rules: Rules) -> Array:
+        """A real array with the signs of the function's result; see `signs`."""
+        return self._signed(self._needed(rules), [*(constants[i] for i in self.uses), t, y])
+
     @functools.cached_property
     def _simplified(self) -> Jaxpr:
         """What is evaluated. The analyses read the function as it was written."""
@@ -161,6 +166,10 @@ class Program:
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
     def _read(self, rules: _Chosen, moving: Labels, values: list[Array], forced: Any) -> Reading:
         return self.switches(moving).read(self._interpreter(rules), values, forced)
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def _signed(self, rules: frozenset[tuple[str, Rule]], values: list[Array]) -> Array:
+        return signed(self.graph, self._interpreter(rules), values)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key

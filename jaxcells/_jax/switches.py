@@ -67,6 +67,10 @@ class Switches:
         value = evaluate(self.graph.results, inputs, compute)[self.graph.results[0]]
         return Reading(value, jnp.concatenate(levels), jnp.concatenate(modes))
 
+    def entries(self, nodes: Sequence[Node]) -> np.ndarray:
+        """Which entries are of the switches among these nodes."""
+        return np.concatenate([np.full(node.aval.size, node in nodes) for node in self.nodes])
+
     def threshold(self, before: Array, after: Array) -> Array:
         """The level at which each entry goes from one mode to the other."""
         stairs = np.concatenate(

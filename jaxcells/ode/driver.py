@@ -22,7 +22,7 @@ from jaxcells.ode.control.poles import poles
 from jaxcells.ode.control.shift import Shift, tangent_of, time_weights
 from jaxcells.ode.equation import Equation, system_from
 from jaxcells.ode.events import saltation
-from jaxcells.ode.events.watching import Events, next_jump
+from jaxcells.ode.events.effects import Events, next_jump
 from jaxcells.ode.indexing import put, row
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.problem import Problem, resolved_size
@@ -271,7 +271,8 @@ class Driver:
         if taken.search is not None:
             finite &= taken.search.finite
             refused = taken.search.too_long | ~taken.search.finite
-            sizes = sizes._replace(end=jnp.where(refused, jnp.inf, sizes.end))
+            error = jnp.maximum(sizes.end, taken.search.error * isinstance(self.control, Adaptive))
+            sizes = sizes._replace(end=jnp.where(refused, jnp.inf, error))
         met = None
         if isinstance(self.control, Adaptive) and self.equation.has_poles:
             met = poles(self.equation.rhs, problem, taken)

@@ -19,6 +19,7 @@ from jaxcells.linalg.jacobian import has_reverse_mode, matrix_of
 from jaxcells.linalg.sparse.pattern import Pattern
 from jaxcells.linalg.structured import ExplicitJacobian
 from jaxcells.ode.control.shift import ONSET, ONSET_IF_DRIVEN
+from jaxcells.ode.events import conditions
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.system import System, and_dfdt
 
@@ -26,11 +27,14 @@ from jaxcells.ode.system import System, and_dfdt
 class Effect(NamedTuple):
     """An `Event`, which has a condition, or `Jumps`, which have a number."""
 
-    change: Program | None  # of (i, t, y)
+    change: Program | None  # of (i, t, y); for a vector, `fired` takes the place of i
     condition: Program | None = None
     direction: int = 0
-    terminal: bool = False
+    terminal: int = 0  # the firing that ends the solve, or 0
     jumps: int = 0
+    shape: tuple[int, ...] = ()  # of the condition
+    watched: int = 0  # its entries in `Equation.conditions`
+    saves_before: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +74,11 @@ class Equation:
         return self.rhs.read(self.moving, constants, t, y, forced, rules)
 
     def conditions(self, constants: Sequence[Array], t: Array, y: Array) -> Array:
-        """The condition of each `Event`."""
+        """All that is watched for events; see `events.conditions`."""
         programs = [effect.condition for effect in self.effects if effect.condition]
         rules = (self._rules(program, slopes.EXACT) | slopes.FORWARD for program in programs)
-        return jnp.stack(
-            [p(constants, t, y, rules=r) for p, r in zip(programs, rules, strict=True)]
+        return jnp.concatenate(
+            [conditions.read(p, constants, t, y, r) for p, r in zip(programs, rules, strict=True)]
         )
 
     def effect(self, which: int, constants: Sequence[Array], i: Array, t: Array, y: Array) -> Array:

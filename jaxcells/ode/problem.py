@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     elapsed: Array
     source: Array  # which of the events
     number: Array  # its i
+    saves: Array | None = None  # `Problem.saves`, if some must be put just ahead of a jump
 
 
 class Problem(NamedTuple):

@@ -45,10 +45,12 @@ def solution_of(
     ys = select(reached & ~padded, ys, jnp.nan)
 
     records = []
-    for count, rows in driver.events.records(values, report) if driver.events else ():
-        used = jnp.arange(len(rows)) < count
-        times, states = select(used, (problem.time(rows[:, 0]), rows[:, 1:]), (jnp.nan, jnp.nan))
-        records.append(EventRecord(count, times, as_state(*types, states)))
+    for count, elapsed, states, fired in (
+        driver.events.records(values, report) if driver.events else ()
+    ):
+        used = jnp.arange(len(elapsed)) < count
+        times, states = select(used, (problem.time(elapsed), states), (jnp.nan, jnp.nan))
+        records.append(EventRecord(count, times, as_state(*types, states), fired))
 
     if values.elapsed is None:
         t_end = jnp.where(ok, saves.last, problem.time(report.elapsed))

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxcells.core.memory import check_fits
 from jaxcells.ode import dense
+from jaxcells.ode.control.shift import tangent_of
 from jaxcells.ode.indexing import count_below, count_up_to, row, rows_of
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Report
@@ -70,7 +71,7 @@ class Segments(Saver):
         return [jnp.zeros(shape, dtype)]
 
     def entries(self, problem: Problem, index: Array, taken: Taken) -> list[Entry]:
-        start, saves = taken.before.elapsed, problem.saves
+        start, saves = taken.before.elapsed, _read_at(problem)
         segment = dense.segment(start, taken.end, taken.before.y, taken.step)
         if self.every_step:
             return [Entry(jnp.bool_(True), index, segment)]
@@ -82,7 +83,10 @@ class Segments(Saver):
 
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
         reached, rows = super().outputs(problem, values, report)[1], values.saved[0]
-        times = jnp.where(reached, problem.saves, 0)
+        saves = _read_at(problem)
+        if is_early := saves is not problem.saves:
+            saves += tangent_of(problem.saves)
+        times = jnp.where(reached, saves, 0)
         if self.every_step:
             starts = dense.starts(rows, report.accepted)
             ys = jax.vmap(dense.at, (None, None, 0, None))(rows, starts, times, values.y)
@@ -91,5 +95,14 @@ class Segments(Saver):
             segments = jnp.where(reached[:, None], rows[jax.lax.cummax(filled)], 0)
             ys = jax.vmap(dense.evaluate, (0, 0, None))(segments, times, len(problem.y0))
         if self.from_start:
-            ys = jnp.where((problem.saves >= report.elapsed)[:, None], values.y[None], ys)
+            ys = jnp.where((saves >= report.elapsed)[:, None], values.y[None], ys)
+        if is_early:
+            ys = jnp.where((saves < 0)[:, None], problem.y0[None], ys)
         return ys, reached
+
+
+def _read_at(problem: Problem) -> Array:
+    """The elapsed times of the saves, on the side of any jump that they are to see."""
+    if problem.jumps is None or problem.jumps.saves is None:
+        return problem.saves
+    return problem.jumps.saves

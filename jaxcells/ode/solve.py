@@ -24,8 +24,8 @@ from jaxcells.ode.control.fixed import Fixed
 from jaxcells.ode.driver import Driver
 from jaxcells.ode.equation import Equation
 from jaxcells.ode.events.declared import Event, Jumps, as_events
+from jaxcells.ode.events.effects import Events
 from jaxcells.ode.events.flips import room_for_flips, with_flips
-from jaxcells.ode.events.watching import Events
 from jaxcells.ode.knots import with_knots
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.methods.rodas5p import Rodas5P
@@ -213,5 +213,6 @@ def _solution(static: _Static, saves: Saves, inputs: Inputs, times: Times) -> So
         problem = with_flips(driver.equation.rhs, problem, flips)
     if isinstance(driver.saver, Segments) and driver.saver.from_start:
         problem = problem._replace(saves=jnp.pad(problem.saves, (1, 0))[: len(saves.padded)])
+    problem = driver.events.with_early_saves(problem) if driver.events else problem
     result = (integrate if adjoint is None else with_adjoint)(driver, problem)
     return solution_of(driver, saves, inputs.y0, problem, result)

@@ -17,8 +17,10 @@ from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.structured import ExplicitJacobian
 from jaxcells.ode.detection import detected_pattern
 from jaxcells.ode.equation import Effect, Equation
+from jaxcells.ode.events import conditions
 from jaxcells.ode.events.declared import Event, Jumps
 from jaxcells.ode.matrices import checked_sparsity, real_matrix
+from jaxcells.ode.options import check_signature
 
 
 class StructuredFunction(ABC):
@@ -64,21 +66,31 @@ def trace_equation(
     def rhs(*inputs: Any) -> Array:
         return like_y0("f", unpacked(f, *inputs))
 
-    def traced(event: Any) -> Effect:
-        def change(arrays: list[Array], i: Array, t: Array, y: Array) -> Array:
-            number = [i] if isinstance(event, Jumps) else []
-            return like_y0("an effect", unpacked(event.effect, arrays, t, y, *number))
+    def traced(event: Event | Jumps) -> Effect:
+        def change(arrays: list[Array], which: Array, t: Array, y: Array) -> Array:
+            assert event.effect is not None
+            more = [which] if isinstance(event, Jumps) or which.ndim else []
+            return like_y0("an effect", unpacked(event.effect, arrays, t, y, *more))
 
-        def condition(*inputs: Any) -> Array:
-            return vary(_checked_condition(unpacked(event.condition, *inputs)).astype(dtype), axes)
-
-        i = vary(jnp.int32(0), axes)
+        which = vary(jnp.int32(0), axes)
         if isinstance(event, Jumps):
             count = len(event.times)
-            return Effect(Program(change, arrays, (i, t, y), pool) if count else None, jumps=count)
-        changes = event.effect and Program(change, arrays, (i, t, y), pool)
-        watched = Program(condition, arrays, (t, y), pool)
-        return Effect(changes, watched, int(event.direction), bool(event.terminal))
+            changes = Program(change, arrays, (which, t, y), pool) if count else None
+            return Effect(changes, jumps=count, saves_before=event.save == "before")
+
+        def condition(arrays: list[Array], t: Array, y: Array) -> Array:
+            return vary(_checked_condition(unpacked(event.condition, arrays, t, y)), axes)
+
+        program, changes = Program(condition, arrays, (t, y), pool), None
+        shape = program.graph.results[0].aval.shape
+        if event.effect is not None:
+            check_signature("Event", "effect", event.effect, *["fired"] * len(shape))
+            which = vary(jnp.zeros(shape, bool), axes) if shape else which
+            changes = Program(change, arrays, (which, t, y), pool)
+        watched = conditions.count(program, pool, t, y)
+        return Effect(
+            changes, program, int(event.direction), int(event.terminal), 0, shape, watched
+        )
 
     def jacobian(*inputs: Any) -> Any:
         if jac is None:
@@ -124,21 +136,16 @@ def with_sparsity(
     return dataclasses.replace(equation, sparsity=sparsity)
 
 
-def _checked_condition(value: Any) -> Array:
+def _checked_condition(value: object) -> Array:
+    expected = "solve: expected an Event's condition to return"
     if not hasattr(value, "shape") and not isinstance(value, int | float):
-        raise TypeError(f"solve: expected an Event's condition to return a scalar, got {value!r}.")
-    value = jnp.asarray(value)
-    if value.shape != ():
-        raise ValueError(
-            f"solve: expected an Event's condition to return a scalar, got shape {value.shape}. "
-            "For several conditions, pass a list of events."
-        )
-    if value.dtype == bool or is_complex(value):
-        raise TypeError(
-            f"solve: expected an Event's condition to return a real number, got {value.dtype}. It "
-            "fires where it crosses zero, so write y - 1 for y > 1."
-        )
-    return value
+        raise TypeError(f"{expected} a scalar or a vector, got {value!r}.")
+    array = jnp.asarray(value)
+    if array.ndim > 1 or not array.size:
+        raise ValueError(f"{expected} a scalar or a vector with entries, got shape {array.shape}.")
+    if is_complex(array):
+        raise TypeError(f"{expected} real numbers or booleans, got {array.dtype}.")
+    return array
 
 
 def _checked_state(name: str, state: PyTree, layout: Layout) -> PyTree:

@@ -226,9 +226,12 @@ def test_events_with_fixed_steps_in_float32():
 @pytest.mark.parametrize(
     ("events", "error", "message"),
     [
-        (lambda: jc.Event(lambda t, y, _: y), ValueError, r"a scalar, got shape \(2,\)"),
-        (lambda: jc.Event(lambda t, y, _: y[0] > 1), TypeError, "a real number, got bool"),
-        (lambda: jc.Event(lambda t, y, _: None), TypeError, "a scalar, got None"),
+        (lambda: jc.Event(lambda t, y, _: y[None]), ValueError, r"a vector.*got shape \(1, 2\)"),
+        (lambda: jc.Event(lambda t, y, _: y, lambda t, y, _: y), TypeError, r"args, fired\), got"),
+        (lambda: jc.Event(lambda t, y, _: t, terminal=-1), ValueError, "positive integer, got -1"),
+        (lambda: jc.Jumps([1.0], max, save="both"), ValueError, '"before", got .both'),
+        (lambda: jc.Event(lambda t, y, _: 1j * t), TypeError, "or booleans, got complex"),
+        (lambda: jc.Event(lambda t, y, _: None), TypeError, "a vector, got None"),
         (lambda: jc.Event(lambda t, y: y[0]), TypeError, r"condition\(t, y, args\), got"),
         (lambda: jc.Event(lambda t, y, _: t, direction=2), ValueError, "-1, 0 or 1, got 2"),
         (lambda: jc.Event(lambda t, y, _: t, lambda t, y, _: t), ValueError, r"an effect.*\(2,\)"),

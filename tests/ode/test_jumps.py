@@ -102,3 +102,22 @@ def test_jumps_do_not_count_against_max_steps():
         lambda t, y, _: 0 * y, 0.0, [0, 1], events=jc.Jumps(times, lambda t, y, _, i: y + 1)
     )
     assert sol.y_end == 5000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_save_may_see_the_state_before_a_jump(dense):
+    def troughs(ts, times):
+        events = [
+            jc.Jumps(times, lambda t, y, _, i: y + 1, save="before"),
+            jc.Jumps([1.5], lambda t, y, _, i: y + 10),
+        ]
+        options = {"events": events, "dense": dense, "method": jc.Tsit5(), "max_steps": 50}
+        sol = jc.solve(lambda t, y, _: 2.0, 0.0, ts, **options)
+        return jnp.append(sol.ys, sol.y_end)
+
+    given = np.array([0, 1, 1, 1.5, 2]), np.array([0, 1, 1, 2.0])
+    moves = np.array([0, 1, 0, 0, 0.0]), np.array([0, 5, 5, 0.0])
+    ys, slopes = jax.jit(lambda: jax.jvp(troughs, given, moves))()
+    assert_allclose(ys, [0, 3, 3, 16, 17, 18])
+    assert_allclose(slopes, [0, 2, 0, 0, 0, 0], atol=1e-9)

@@ -76,7 +76,10 @@ class Tape:
         """A tape for points like this one. Each buffer has a spare row for a finished solve."""
         sizes = jnp.zeros_like(point.elapsed, jnp.uint16, shape=blocks.steps + 1)
         zero, none = point.elapsed, jnp.int32(0)
-        log = rows_of((none, Firing(none, zero, zero > 0, zero)), firings + 1) if firings else None
+        log = None
+        if point.watch is not None:
+            entries = point.watch.value
+            log = rows_of((none, Firing(none, zero, zero, entries > 0, entries, zero)), firings + 1)
         choices = sizes.astype(jnp.int32) if chooses else None
         return cls(blocks, none, zero, sizes, rows_of(point.bare(), blocks.count + 1), log, choices)
 

@@ -1,11 +1,8 @@
-"""Events and jumps, as a part of the driver.
+"""Watching the conditions of events: cutting a step short where one fires, and going on after."""
 
-A step is cut short where an event fires, and ends with at most one effect. Effects at one time
-are parted by empty steps.
-"""
-
-import dataclasses
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,235 +10,176 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax.unvmap import borrowed, where_needed
-from jaxcells.ode import algebraic, dense
+from jaxcells.ode import dense
 from jaxcells.ode.control.shift import tangent_of
-from jaxcells.ode.equation import Effect, Equation, system_from
+from jaxcells.ode.equation import Equation
 from jaxcells.ode.events import locate
-from jaxcells.ode.events.locate import Firing, Watch
+from jaxcells.ode.events.conditions import Table
+from jaxcells.ode.events.locate import Firing, Samples, Search, Watch
 from jaxcells.ode.events.saltation import Switched
-from jaxcells.ode.indexing import count_below, row
+from jaxcells.ode.indexing import count_below, count_up_to
 from jaxcells.ode.problem import Problem
-from jaxcells.ode.status import Reason, Report
-from jaxcells.ode.step import Entry, Point, Taken, Tally, Values
+from jaxcells.ode.step import Taken
+
+_ROUNDINGS = 16  # that a condition may be off by, in each of its terms
 
 
-@dataclasses.dataclass(frozen=True)
-class Events:
-    """The effects of a solve. Those that have a condition are the events."""
+class _Curve(NamedTuple):
+    """A step's polynomial."""
 
-    effects: tuple[Effect, ...]
-    max_events: int
+    start: Array
+    size: Array
+    y: Array
+    increment: Array
+    coefficients: Array
 
-    @property
-    def _events(self) -> list[int]:
-        return [k for k, effect in enumerate(self.effects) if effect.condition]
-
-    @property
-    def record_rows(self) -> list[int]:
-        """How many rows of the buffer of records each effect has. A spare row follows the last."""
-        return [self.max_events if e.condition else e.jumps for e in self.effects]
-
-    @property
-    def most_firings(self) -> int:
-        """How many effects a tape needs room for, if any is that of an event."""
-        return sum(self.record_rows) + 1 if self._events else 0
-
-    def started(self, equation: Equation, problem: Problem, point: Point) -> Point:
-        """The first point, at which nothing has happened yet."""
-        zero, events = point.elapsed, len(self._events)
-        passed = zero if problem.jumps is None else count_below(problem.jumps.elapsed, zero)
-        effects = jnp.zeros_like(zero, shape=len(self.effects))
-        watch = Watch(effects[:events], effects[:events]) if events else None
-        return point._replace(tally=Tally(passed.astype(zero.dtype), effects), watch=watch)
-
-    def cut(
-        self, equation: Equation, problem: Problem, taken: Taken, firing: Firing | None
-    ) -> Taken:
-        """The step up to its first event. A replay gives the `firing` that was recorded."""
-        if not self._events:
-            return taken
-        before, after, step = taken.before, taken.after, taken.step
-        parts = before.elapsed, after.elapsed - before.elapsed, before.y, step.increment, step.dense
-        recorded = firing and firing.elapsed
-        if firing is None:
-            assert before.watch is not None
-            frozen, fixed = jax.lax.stop_gradient((problem, parts))
-            events = [self.effects[k] for k in self._events]
-            found = locate.search(
-                lambda theta: _conditions(equation, frozen, *_along(fixed, theta)),
-                [event.direction for event in events],
-                [event.terminal for event in events],
-                jax.lax.stop_gradient(before.watch),
-                fixed[1] == 0,
-            )
-            firing, taken = found.firing, taken._replace(search=found)
-            after = after._replace(watch=found.watch)
-
-        def at_root() -> tuple[Array, Array]:
-            own, (which, theta, is_root, _) = borrowed(firing.which >= 0, (parts, firing))
-            bias = self._bias(equation, problem, own, theta)
-
-            def place(other: Array) -> tuple[Array, Array]:
-                elapsed, y = _along(own, other)
-                return elapsed, y + (other - theta) * bias
-
-            def residual(other: Array) -> Array:
-                value = row(_conditions(equation, problem, *place(other)), jnp.maximum(which, 0))
-                return jnp.where(is_root, value, other - theta)
-
-            return place(jax.lax.custom_root(residual, theta, lambda _, root: root, _divided))
-
-        elapsed, y = where_needed(firing.which >= 0, at_root, (after.elapsed, after.y))
-        # The time decides which saves a step serves, so a replay must get the very same.
-        reached = jnp.clip(elapsed, before.elapsed, after.elapsed)
-        reached = jax.lax.stop_gradient(reached if recorded is None else recorded)
-        elapsed = jnp.where(firing.which >= 0, reached + tangent_of(elapsed), elapsed)
-        return taken._replace(
-            after=after._replace(elapsed=elapsed, y=y), firing=firing._replace(elapsed=reached)
-        )
-
-    def _bias(self, equation: Equation, problem: Problem, parts: Any, theta: Array) -> Array:
-        """What to add to the polynomial's slope, which is a blend if f jumps within the step."""
-        start, size, y, increment, _ = parts = jax.lax.stop_gradient(parts)
-        if not equation.has_switches:
-            return jnp.zeros_like(y)
-        switched = Switched(equation, problem).frozen()
-        modes = switched.read(switched.place(start, y)).modes
-        flips = (switched.read((problem.time(start + size), y + increment)).modes != modes).any()
-        (elapsed, y), (_, slope) = jax.jvp(lambda x: _along(parts, x), (theta,), (1 + 0 * theta,))
-        rate = switched.flow((problem.time(elapsed), y), modes)[0]
-        return jax.lax.stop_gradient(jnp.where(flips, problem.direction * size * rate - slope, 0))
-
-    def affect(self, equation: Equation, problem: Problem, taken: Taken) -> Taken:
-        """The step with the effect that is due at its end."""
-        point, source, number = taken.after, jnp.int32(-1), jnp.int32(0)
-        jumped = jnp.bool_(False)
-        assert point.tally is not None
-        for position, k in enumerate(self._events):
-            assert taken.firing is not None
-            source = jnp.where(taken.firing.which == position, k, source)
-        if problem.jumps is not None:
-            jump, time = next_jump(problem, point)
-            jumped = (source < 0) & (time <= point.elapsed)
-            source = jnp.where(jumped, row(problem.jumps.source, jump), source)
-            number = row(problem.jumps.number, jump)
-
-        t, y = problem.time(point.elapsed), point.y
-        for k, effect in enumerate(self.effects):
-            if effect.change is not None:
-
-                def apply(k: int = k) -> Array:
-                    given = borrowed(source == k, (number, t, point.y))
-                    return equation.effect(k, problem.constants, *given)
-
-                y = where_needed(source == k, apply, y)
-        watch, changed = point.watch, y
-        if problem.mass is not None:
-            system = system_from(equation, problem, point.elapsed)
-            y = where_needed(
-                source >= 0, lambda: algebraic.restarted(system, t, changed, problem), y
-            )
-        if watch is not None:
-            frozen = jax.lax.stop_gradient((problem, point, changed, y))
-            watch = where_needed(
-                source >= 0, lambda: self._rewatched(equation, *frozen), frozen[1].watch
-            )
-
-        happened = (jnp.arange(len(self.record_rows)) == source).astype(y.dtype)
-        tally = Tally(point.tally.jumps + jumped.astype(y.dtype), point.tally.effects + happened)
-        after = point._replace(y=y, tally=jax.lax.stop_gradient(tally), watch=watch)
-        return taken._replace(after=after, source=source, unaffected=point.y)
-
-    def _rewatched(
-        self, equation: Equation, problem: Problem, point: Point, changed: Array, y: Array
-    ) -> Watch:
-        """The watch after an effect has turned `point.y` into `changed`, made consistent as `y`."""
-        system, t = system_from(equation, problem, point.elapsed), problem.time(point.elapsed)
-
-        def reading(pair: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-            def conditions(t: Array, y: Array) -> Array:
-                return equation.conditions(problem.constants, t, y)
-
-            of_t, of_y = jax.jacrev(conditions, (0, 1))(t, pair[0])
-            terms = jnp.abs(of_t * t) + (jnp.abs(of_y) * jnp.abs(pair[0])[None]).sum(1)
-            speed = problem.direction * (of_t + (of_y * system.rate(t, pair[1])[None]).sum(1))
-            return conditions(t, pair[0]), speed, 16 * jnp.finfo(t.dtype).eps * terms
-
-        pairs = jnp.stack([point.y, changed]), jnp.stack([point.y, y])
-        (old, new), (speed, new_speed), (rounding, _) = jax.lax.map(reading, pairs)
-        assert point.watch is not None
-        side, pending = point.watch
-        stays = jnp.abs(new) <= 4 * jnp.abs(old) + rounding
-        # A stiff f is noisy, so its sign counts only if the effect has changed it. A condition that
-        # the effect brings to rest has not passed its zero.
-        turned = jnp.abs(new_speed - speed) > jnp.abs(speed) / 2
-        leaves = jnp.where(turned, jnp.where(new_speed == 0, -side, jnp.sign(new_speed)), side)
-        side = jnp.where(stays & (side != 0) & ((speed != 0) | turned), leaves, 0)
-        return Watch(side, jnp.where((pending != 0) & ~stays, 2, pending))
-
-    def failure(self, taken: Taken, reason: Array) -> Array:
-        """Why no further step can be tried, where step control gives this `reason`."""
-        if (search := taken.search) is None:
-            return reason
-        endless = search.endless | search.too_long & (reason == Reason.STEP_TOO_SMALL.value)
-        return jnp.where(endless, Reason.MAX_EVENTS.value, reason)
-
-    def ending(self, problem: Problem, taken: Taken, at_end: Array) -> Array:
-        """Why the solve is over if this step is accepted, or `Reason.RUNNING`."""
-        after, effects = taken.after, self.effects
-        assert taken.source is not None and after.tally is not None
-        done = at_end & (taken.source < 0)
-        if problem.jumps is not None:
-            done &= next_jump(problem, after)[1] > after.elapsed
-        terminal = np.array([effect.terminal for effect in effects])
-        stopped = (terminal & (jnp.arange(len(effects)) == taken.source)).any()
-        reason = jnp.where(done, Reason.DONE.value, Reason.RUNNING.value)
-        reason = jnp.where(stopped, Reason.EVENT.value, reason)
-        spent = (after.tally.effects > np.array(self.record_rows, after.y.dtype)).any()
-        reason = jnp.where(spent, Reason.MAX_EVENTS.value, reason)
-        return jnp.where(jnp.isfinite(after.y).all(), reason, Reason.BAD_EFFECT.value)
-
-    def blank(self, problem: Problem) -> Array:
-        """The buffer of records. A row is an elapsed time, and the state before the effect."""
-        return jnp.zeros((sum(self.record_rows) + 1, 1 + len(problem.y0)), problem.y0.dtype)
-
-    def entry(self, taken: Taken) -> Entry:
-        """What a step has for that buffer."""
-        assert taken.source is not None and taken.before.tally and taken.unaffected is not None
-        rows, source = np.array(self.record_rows, np.int32), jnp.maximum(taken.source, 0)
-        count = row(taken.before.tally.effects, source).astype(jnp.int32)
-        kept = (taken.source >= 0) & (count < row(rows, source))
-        slot = jnp.where(
-            kept, row(rows.cumsum(dtype=np.int32) - rows, source) + count, sum(rows.tolist())
-        )
-        return Entry(kept, slot, jnp.concatenate([taken.after.elapsed[None], taken.unaffected]))
-
-    def records(self, values: Values, report: Report) -> list[tuple[Array, Array]]:
-        """For each effect, how many rows it has filled; and all of its rows."""
-        parts = jnp.split(values.saved[-1], np.cumsum(self.record_rows))
-        pairs = zip(report.effects.astype(jnp.int32), parts, strict=False)
-        return [(jnp.minimum(count, len(rows)), rows) for count, rows in pairs]
+    def at(self, theta: Array) -> tuple[Array, Array]:
+        """The elapsed time and the state at a fraction of the step."""
+        y = dense.polynomial(self.y, self.increment, list(self.coefficients), theta)
+        return self.start + theta * self.size, y
 
 
-def _conditions(equation: Equation, problem: Problem, elapsed: Array, y: Array) -> Array:
+def table_of(equation: Equation) -> Table:
+    """What is known of each entry of `equation.conditions`."""
+    count, rows = len(equation.effects), []
+    for k, effect in enumerate(equation.effects):
+        # Of events at one time, a terminal one comes last.
+        turn, own = k + count * bool(effect.terminal), math.prod(effect.shape)
+        from_zero = bool(effect.change and effect.direction)
+        rows += [(k, effect.direction, turn, False, from_zero)] * min(own, effect.watched)
+        rows += [(k, 0, turn, True, False)] * (effect.watched - own)
+    *numbers, is_switch, from_zero = np.array(rows, np.int32).T
+    return Table(*numbers, is_switch > 0, from_zero > 0)
+
+
+def first_watch(equation: Equation, zero: Array) -> Watch:
+    """The watch at the start of a solve."""
+    zeros = jnp.zeros_like(zero, shape=sum(effect.watched for effect in equation.effects))
+    return Watch(*[zeros] * len(Watch._fields))._replace(disturbed=zeros + 1)
+
+
+def conditions_at(equation: Equation, problem: Problem, elapsed: Array, y: Array) -> Array:
+    """`equation.conditions` at an elapsed time."""
     return equation.conditions(problem.constants, problem.time(elapsed), y)
 
 
-def _along(parts: Any, theta: Array) -> tuple[Array, Array]:
-    start, size, y, increment, coefficients = parts
-    return start + theta * size, dense.polynomial(y, increment, list(coefficients), theta)
+def cut(equation: Equation, problem: Problem, taken: Taken, firing: Firing | None) -> Taken:
+    """The step up to its first event. A replay gives the `firing` that was recorded."""
+    before, after, step = taken.before, taken.after, taken.step
+    size = after.elapsed - before.elapsed
+    curve = _Curve(before.elapsed, size, before.y, step.increment, step.dense)
+    recorded = firing and firing.elapsed
+    if firing is None:
+        found = _search(equation, *jax.lax.stop_gradient((problem, curve, before.watch)))
+        firing, taken = found.firing, taken._replace(search=found)
+        after = after._replace(watch=found.watch)
+    fires = firing.which >= 0
+
+    def at_root() -> tuple[Array, Array]:
+        own, theta, offset = borrowed(fires, (curve, firing.theta, firing.offset))
+        bias, weights = _bias(equation, problem, own, theta), jnp.where(fires, firing.weights, 0)
+
+        def place(other: Array) -> tuple[Array, Array]:
+            elapsed, y = own.at(other)
+            return elapsed, y + (other - theta) * bias
+
+        def residual(other: Array) -> Array:
+            values = conditions_at(equation, problem, *place(other + offset))
+            total = (weights * jnp.where(weights != 0, values, 0)).sum()
+            return jnp.where((weights != 0).any(), total, other - theta)
+
+        def divided(linear: Callable[[Array], Array], b: Array) -> Array:
+            return b / linear(jnp.ones_like(b))
+
+        return place(jax.lax.custom_root(residual, theta, lambda _, root: root, divided))
+
+    elapsed, y = where_needed(fires, at_root, (after.elapsed, after.y))
+    # The time decides which saves a step serves, so a replay must get the very same.
+    reached = jnp.clip(elapsed, before.elapsed, after.elapsed)
+    reached = jax.lax.stop_gradient(reached if recorded is None else recorded)
+    elapsed = jnp.where(fires, reached + tangent_of(elapsed), elapsed)
+    return taken._replace(
+        after=after._replace(elapsed=elapsed, y=y), firing=firing._replace(elapsed=reached)
+    )
 
 
-def _divided(linear: Any, b: Array) -> Array:
-    """The root of a scalar linear function. A condition that only steps gives no tangent."""
-    slope = linear(jnp.ones_like(b))
-    return b * jnp.where(slope == 0, 0, 1 / jnp.where(slope == 0, 1, slope))
+def _search(equation: Equation, problem: Problem, curve: _Curve, watch: Watch) -> Search:
+    def conditions(elapsed: Array, y: Array) -> Array:
+        return conditions_at(equation, problem, elapsed, y)
+
+    dtype, end = curve.y.dtype, curve.start + curve.size
+    eps, time = jnp.finfo(dtype).eps, jnp.maximum(jnp.abs(problem.time(end)), end)
+
+    def at_stop(theta: Array) -> Array:
+        if problem.stops is None:
+            return jnp.bool_(False)
+        there, near, stops = curve.at(theta)[0], locate.TIE * eps * time, problem.stops.elapsed
+        return count_up_to(stops, there + near) > count_below(stops, there - near)
+
+    # More slopes, at two places, tell how much rounding and the error of y change the conditions.
+    # Uneven weights keep the terms of a difference such as y[0] - y[1] from cancelling.
+    count = len(locate.THETAS)
+    thetas = jnp.asarray(np.append(locate.THETAS, [0, 0.55, 0, 0.55]), dtype)
+    places, (of_t, of_y) = jax.jvp(jax.vmap(curve.at), (thetas,), (jnp.ones_like(thetas),))
+    uneven = 1 + jnp.arange(1, len(curve.y) + 1, dtype=dtype)[None] * 0.618 % 1
+    y = places[1][count : count + 2]
+    of_t = jnp.concatenate([of_t[:count], time * np.array([1, 1, 0, 0], dtype)])
+    errors = uneven * jnp.abs(y), uneven * jax.vmap(problem.tolerance)(y)
+    of_y = jnp.concatenate([of_y[:count], *errors])
+    values, slopes = jax.jvp(jax.vmap(conditions), places, (of_t, of_y))
+    slopes = jnp.where(jnp.isfinite(slopes), slopes, 0)
+    terms, tolerance = jnp.abs(slopes[count:]).reshape(2, 2, -1).max(1)
+    rounding = _ROUNDINGS * eps * terms
+    tie = jnp.fmin(locate.TIE * eps * curve.start / curve.size, 1)
+    samples = Samples(
+        values[:count], slopes[:count], rounding, tolerance + 8 * rounding, curve.size, tie
+    )
+    return locate.search(
+        lambda theta: conditions(*curve.at(theta)), at_stop, samples, table_of(equation), watch
+    )
 
 
-def next_jump(problem: Problem, point: Point) -> tuple[Array, Array]:
-    """Its position, and its elapsed time; infinite if none is left within the span."""
-    assert problem.jumps is not None and point.tally is not None
-    times, passed = problem.jumps.elapsed, point.tally.jumps.astype(jnp.int32)
-    jump = jnp.minimum(passed, len(times) - 1)
-    time = row(times, jump)
-    return jump, jnp.where((passed < len(times)) & (time <= problem.saves[-1]), time, jnp.inf)
+def _bias(equation: Equation, problem: Problem, curve: _Curve, theta: Array) -> Array:
+    """What to add to the polynomial's slope, which is a blend if f jumps within the step."""
+    start, size, y, increment, _ = curve = jax.lax.stop_gradient(curve)
+    if not equation.has_switches:
+        return jnp.zeros_like(y)
+    switched = Switched(equation, problem).frozen()
+    modes = switched.read(switched.place(start, y)).modes
+    flips = (switched.read((problem.time(start + size), y + increment)).modes != modes).any()
+    (elapsed, y), (_, slope) = jax.jvp(curve.at, (theta,), (1 + 0 * theta,))
+    rate = switched.flow((problem.time(elapsed), y), modes)[0]
+    return jax.lax.stop_gradient(jnp.where(flips, problem.direction * size * rate - slope, 0))
+
+
+def rewatched(
+    equation: Equation,
+    search: Search,
+    happened: Array,
+    changed: Array,
+    problem: Problem,
+    elapsed: Array,
+    without: Array | None,
+    y: Array,
+) -> Watch:
+    """The watch after an effect, if one has `happened`, which may have `changed` the state to `y`.
+
+    What the effect carries across zero does not fire, and what it carries away has left its zero.
+    `without` is what a DAE's restart would have given with no effect.
+    """
+    watch, new = search.watch, conditions_at(equation, problem, elapsed, y)
+    old = watch.value if without is None else conditions_at(equation, problem, elapsed, without)
+    leapt, table = watch.leapt > 0, table_of(equation)
+    near = jnp.abs(new - old) <= jnp.where(leapt, 0, 4 * jnp.abs(old)) + search.rounding
+    # A condition that has jumped is still at that place if the switches that made it jump are.
+    for event in np.unique(table.event[table.is_switch]):
+        own = table.event == event
+        causes = own & table.is_switch & (watch.crossed > 0)
+        near = jnp.where(own & leapt & causes.any(), (near | ~causes).all(), near)
+    # The restart may itself cross a zero, which the next step must still notice.
+    unseen = (watch.crossed == 0) & (watch.side == 0) & (jnp.sign(new) == jnp.sign(old))
+    return watch._replace(
+        value=jnp.where(happened & ~unseen, new, watch.value),
+        side=jnp.where(changed & ~near, 0, watch.side),
+        disturbed=jnp.where(changed, 1, watch.disturbed),
+    )
