@@ -12,8 +12,8 @@ _ELEMENTWISE = """acos acosh acospi add add_any asin asinh asinpi atan atanh ata
     bessel_i1e cbrt complex conj convert_element_type cos cosh cospi digamma div erf erf_inv erfc
     exp exp2 exp2m1 expm1 fma fmuladd igamma igamma_grad_a igammac imag integer_pow lgamma log log1p
     log2 log2p1 logistic mul neg one_minus_square polygamma polynomial pow random_gamma
-    random_gamma_grad real regularized_incomplete_beta rsqrt sin sinh sinpi sqrt square sub tan tanh
-    tanpi zeta Ldexp"""
+    random_gamma_grad real reduce_precision regularized_incomplete_beta rsqrt sin sinh sinpi sqrt
+    square sub tan tanh tanpi zeta Ldexp"""
 _MOVES = """broadcast_in_dim broadcast_to concatenate copy device_put dynamic_slice
     dynamic_update_slice gather layout_constraint name optimization_barrier pad relayout reshape
     reshard rev scatter select_n sharding_constraint slice split squeeze stack stage stop_gradient

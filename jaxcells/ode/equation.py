@@ -13,7 +13,7 @@ from jaxcells._jax import slopes
 from jaxcells._jax.jaxprs import Rule
 from jaxcells._jax.knots import BREAKPOINTS, JUMPS
 from jaxcells._jax.program import Program
-from jaxcells._jax.switches import Reading, Switches
+from jaxcells._jax.switches import Forced, Reading, Switches
 from jaxcells._jax.updates import SELECTIONS
 from jaxcells.linalg.jacobian import has_reverse_mode, matrix_of
 from jaxcells.linalg.sparse.pattern import Pattern
@@ -48,6 +48,7 @@ class Equation:
     effects: tuple[Effect, ...] = ()
     moving: frozenset[Hashable] = frozenset()  # what has tangents: "t", "y", constants by position
     forward_mode: bool = False  # whether forward mode must pass through a `custom_vjp`
+    higher_order: bool = False  # whether a derivative is differentiated again
 
     def bind(self, constants: Sequence[Array]) -> System:
         """The system for these values of the constants."""
@@ -68,7 +69,7 @@ class Equation:
 
         return _system(rhs, rhs, None, self.sparsity)
 
-    def read(self, constants: Sequence[Array], t: Array, y: Array, forced: Array | None) -> Reading:
+    def read(self, constants: Sequence[Array], t: Array, y: Array, forced: Forced) -> Reading:
         """f with the levels and modes of its switches; see `Switches.read`."""
         rules = self._rules(self.rhs, slopes.EXACT) | slopes.FORWARD
         return self.rhs.read(self.moving, constants, t, y, forced, rules)
@@ -125,13 +126,15 @@ class Equation:
         that stands for a jump. And steps cannot move if f has no derivative in time.
         """
         traits = self.rhs.traits
+        if self.rhs.switches(frozenset("t")).nodes:
+            return False
         return "t" not in traits.jump | traits.one_way and not (traits.jump and traits.own_rule)
 
     @property
     def switches_after_breaks(self) -> bool:
         """Whether f may jump within the first step after a breakpoint or an event."""
         traits, moving = self.rhs.traits, frozenset("ty" if self.has_events else "y")
-        return bool(traits.jump and "t" not in traits.one_way and self.rhs.switches(moving).nodes)
+        return bool("t" not in traits.one_way and self.rhs.switches(moving).nodes)
 
     @property
     def shift_onset(self) -> float:

@@ -159,22 +159,8 @@ def test_surrogate_gradients_stay():
         assert_allclose(jax.grad(end, 1)(lambda t, y, k, s=step: s(t - k), 0.7), -0.5, rtol=1e-6)
 
 
-def test_a_switch_that_cannot_be_followed_warns():
-    with pytest.warns(UserWarning, match="switch inside argmax"):
-        jax.eval_shape(
-            jax.grad(lambda k: end(lambda t, y, k: k / (1 + jnp.argmax(jnp.array([1, y]))), k)), 2.0
-        )
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("kink", [jax.nn.relu, jnp.abs, jax.nn.leaky_relu, jnp.sign])
-def test_a_second_derivative_across_a_kink_warns(kink):
-    with pytest.warns(UserWarning, match="second and higher derivatives leave out"):
-        jax.eval_shape(jax.hessian(lambda y0: end(lambda t, y, _: 2 + kink(y), None, y0)), -0.5)
-
-
-@pytest.mark.slow
-def test_a_smooth_function_does_not():
+def test_a_smooth_function_has_a_second_derivative():
     def f(t, y, k):
         return jax.nn.softplus(y) * jax.nn.softmax(y) * jnp.abs(k) * jnp.where(t < 1, 1, 2)
 

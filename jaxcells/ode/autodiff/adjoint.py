@@ -25,11 +25,12 @@ from jaxcells.linalg.factor import Solver
 from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.structured import ExplicitJacobian
 from jaxcells.ode import dense
-from jaxcells.ode.autodiff.perturbed import solve_with_probe, warn_of_omissions
+from jaxcells.ode.autodiff.perturbed import check_switches, solve_with_probe
 from jaxcells.ode.control.shift import time_weights
 from jaxcells.ode.driver import Driver, Result
 from jaxcells.ode.equation import Equation, system_from
-from jaxcells.ode.events.saltation import Switched, saltation
+from jaxcells.ode.events.crossings import Switched
+from jaxcells.ode.events.saltation import saltation
 from jaxcells.ode.indexing import count_below, count_up_to, row
 from jaxcells.ode.problem import DEFAULT_ATOL, Problem
 from jaxcells.ode.saving import Saver, Segments
@@ -87,7 +88,7 @@ def _forward(driver: Driver, marked: Any) -> tuple[Any, Any]:
         constants=tuple(value.perturbed for value in marked.constants),
     )
     values, report, _ = solve_with_probe(driver, prepared, [flags])
-    warn_of_omissions(driver, [flags])
+    check_switches(driver, [flags])
     forward = _Forward(problem, values.saved[0], dense.starts(values.saved[0], report.accepted))
     reached = (problem.saves <= report.elapsed) & (report.accepted > 0)
     ys = jax.vmap(forward.at)(jnp.where(reached, problem.saves, 0))

@@ -23,7 +23,7 @@ from jaxcells.core.memory import check_fits
 from jaxcells.core.placement import varying_axes
 from jaxcells.core.types import PyTree
 from jaxcells.ode.autodiff.batching import Batch
-from jaxcells.ode.autodiff.perturbed import differentiated, solve_with_probe, warn_of_omissions
+from jaxcells.ode.autodiff.perturbed import check_switches, differentiated, solve_with_probe
 from jaxcells.ode.autodiff.replay import Replay
 from jaxcells.ode.autodiff.sensitivity import inputs_with_probes
 from jaxcells.ode.autodiff.tape import Blocks, Tape
@@ -142,7 +142,7 @@ class _Integrate(Operation):
             *primals
         )
         orders = list(map(self.batch.structure.unflatten, (*self.perturbed, flags)))
-        warn_of_omissions(self.driver, orders)
+        check_switches(self.driver, orders)
         replay = Replay(differentiated(self.driver, orders[-1:]), self.batch, tuple(given))
         read = dataclasses.replace(tape, sensitivities=None) if self.perturbed else tape
         changes = replay.tangent(primals, read, list(given.values()))

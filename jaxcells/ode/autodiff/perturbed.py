@@ -1,13 +1,14 @@
 """Preparing a driver for the derivatives that are being taken."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 
 import jax
 
+from jaxcells._jax.switches import KINKS
 from jaxcells.ode.autodiff.probe import Probe
 from jaxcells.ode.autodiff.tape import Tape
+from jaxcells.ode.control.adaptive import Adaptive
 from jaxcells.ode.driver import Driver
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Report
@@ -33,6 +34,8 @@ def solve_with_probe(
             "higher order, or fixed_steps."
         )
     equation = differentiated(driver, perturbed).equation.for_probe()
+    if len(perturbed) > 1 and not driver.method.implicit:  # See `events.kinks`.
+        equation = dataclasses.replace(equation, moving=equation.moving | {KINKS})
     probe = Probe.of(problem, union(perturbed), len(perturbed), equation)
     probe = probe and dataclasses.replace(probe, kept=kept)
     return dataclasses.replace(driver, equation=equation).solve(problem, probe, tape)
@@ -51,23 +54,37 @@ def union(perturbed: Sequence[Problem]) -> Problem:
     return jax.tree.map(lambda *each: any(each), *perturbed)
 
 
-def warn_of_omissions(driver: Driver, perturbed: Sequence[Problem]) -> None:
-    """Say what these derivatives leave out, if f is not smooth."""
+def to_higher_order(driver: Driver) -> Driver:
+    """The driver for a derivative that is differentiated again, with respect to any input.
+
+    Fixed steps do not shorten at a kink, so there the derivative stays that of the steps.
+    """
+    equation = driver.equation
+    kinks = [KINKS] * isinstance(driver.control, Adaptive)
+    moving = equation.moving.union("t", equation.rhs.uses, kinks)
+    equation = dataclasses.replace(equation, moving=moving, higher_order=True)
+    return dataclasses.replace(driver, equation=equation)
+
+
+def check_switches(driver: Driver, perturbed: Sequence[Problem]) -> None:
+    """Refuse these derivatives if f may switch where the solve cannot see it."""
     flags, equation = union(perturbed), differentiated(driver, perturbed).equation
-    if flags.stops is not None and flags.breakpoints:
-        # What happens at times that move is taken to be declared.
-        equation = dataclasses.replace(equation, moving=frozenset("y"))
-    if len(perturbed) == 1 and equation.rhs.traits.jump and (hidden := equation.switches.hidden):
-        warnings.warn(
-            f"solve: f has a switch inside {' and '.join(hidden)}, where it cannot be followed. If "
-            "f jumps there, derivatives leave out the change in the time of that jump. Write it "
-            "with jnp.where or lax.cond outside any long loop, or declare an Event.",
-            stacklevel=2,
+    # What happens at times that move is taken to be declared.
+    declared = flags.stops is not None and flags.breakpoints
+    moving = frozenset("y") if declared else equation.moving
+    if names := equation.rhs.switches(moving).unfollowed:
+        raise TypeError(
+            f"solve: got a derivative through {', '.join(names)}, where f may jump unseen; "
+            "expected smooth operations, and jumps that are written with jnp.where or lax.cond "
+            "outside any while_loop or long scan. Write it so, in a Python loop. If f "
+            "does not jump there, as where an iteration tests for convergence, give that part a "
+            "custom_jvp or use lax.custom_root."
         )
-    if len(perturbed) == 2 and not equation.switches.smooth:
-        warnings.warn(
-            "solve: f has a kink or a jump (such as relu, abs, maximum or where). If the solution "
-            "crosses one, second and higher derivatives leave out the change in the time of that "
-            "crossing, and are wrong. Use a smooth function, or differences of first derivatives.",
-            stacklevel=2,
+    second = len(perturbed) > 1 and isinstance(driver.control, Adaptive)
+    if second and (names := equation.rhs.switches(moving | {KINKS}).unfollowed):
+        raise TypeError(
+            f"solve: got a second derivative through {', '.join(names)}, where f has a kink that "
+            "cannot be followed; expected relu, abs, maximum, max, sort or where, outside any "
+            "scan or while_loop. Use these in a Python loop, or a smooth function, or differences "
+            "of first derivatives."
         )

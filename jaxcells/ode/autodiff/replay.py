@@ -8,8 +8,6 @@ is then one matrix product, where mapping the finished gradient would make one f
 """
 
 import dataclasses
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,12 +16,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcells._jax.arguments import Leaves, replaced
+from jaxcells._jax.bounded import bounded_loop
 from jaxcells._jax.operation import Arrays, Linear, LinearMap
 from jaxcells._jax.unvmap import unvmap_max
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import PyTree
 from jaxcells.ode.autodiff import sensitivity
 from jaxcells.ode.autodiff.batching import Batch
+from jaxcells.ode.autodiff.perturbed import to_higher_order
 from jaxcells.ode.autodiff.tape import Tape
 from jaxcells.ode.driver import Driver
 from jaxcells.ode.indexing import add, put, row, rows_of
@@ -43,15 +43,16 @@ class Replay:
         """The tangents of the driver's values. Reverse mode transposes this."""
         fixed, structure = jax.tree.flatten((list(leaves), tape))
 
-        def flat(method: Callable[..., PyTree], **options: Any) -> Any:
+        def flat(method: Callable[..., PyTree], replay: Replay = self, **options: Any) -> Any:
             def function(fixed: Arrays, linear: Arrays) -> Arrays:
-                run = _Run(self, *jax.tree.unflatten(structure, fixed))
+                run = _Run(replay, *jax.tree.unflatten(structure, fixed))
                 return jax.tree.leaves(method(run, list(linear), **options))
 
             return function
 
-        forward = LinearMap(flat(_Run.push, bounded=False), flat(_Run.push, bounded=True))
-        backward = LinearMap(flat(_Run.pull), flat(_Run.pull_bounded))
+        again = dataclasses.replace(self, driver=to_higher_order(self.driver))
+        forward = LinearMap(flat(_Run.push, bounded=False), flat(_Run.push, again, bounded=True))
+        backward = LinearMap(flat(_Run.pull), flat(_Run.pull_bounded, again))
         if tape.sensitivities is not None:
             forward = forward._replace(fast=flat(_Run.push_sensitivities))
             backward = backward._replace(fast=flat(_Run.pull_sensitivities))
@@ -131,7 +132,7 @@ class _Run:
             return point, list(map(self.batch.each(add), saved, slots, values))
 
         if bounded:
-            point, saved = _bounded_loop(take, self.count, self.tape.blocks.steps, (point, saved))
+            point, saved = bounded_loop(take, self.count, self.tape.blocks.steps, (point, saved))
         else:
             point, saved = lax.fori_loop(jnp.int32(0), self.count, take, (point, saved))
         return self.driver.values(point, saved)
@@ -227,24 +228,3 @@ def _either(flag: Array, chosen: PyTree, other: PyTree) -> PyTree:
 
 def _backwards(count: Array, body: Callable[[Array, PyTree], PyTree], carry: PyTree) -> PyTree:
     return lax.fori_loop(jnp.int32(0), count, lambda i, carry: body(count - 1 - i, carry), carry)
-
-
-def _bounded_loop(
-    body: Callable[[Array, PyTree], PyTree], count: Array, most: int, carry: PyTree
-) -> PyTree:
-    """`fori_loop(0, count, ...)` for `count ≤ most`, as transposable scans."""
-
-    def scan(function: Callable[[Array, PyTree], PyTree], indices: Array, carry: PyTree) -> PyTree:
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def turn(carry: PyTree, index: Array) -> tuple[PyTree, None]:
-            return lax.cond(index < count, function, lambda _, carry: carry, index, carry), None
-
-        return lax.scan(turn, carry, indices)[0]
-
-    chunk = 1 if most <= 128 else math.isqrt(most - 1) + 1
-
-    def whole_chunk(first: Array, carry: PyTree) -> PyTree:
-        return scan(body, first + jnp.arange(chunk, dtype=jnp.int32), carry)
-
-    firsts = jnp.arange(0, most, chunk, dtype=jnp.int32)
-    return scan(body if chunk == 1 else whole_chunk, firsts, carry)

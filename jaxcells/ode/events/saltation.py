@@ -1,169 +1,244 @@
-"""The derivative across a switch, where f jumps from f⁻ to f⁺.
+"""The derivative across a switch, where f or its slope jumps from f⁻ to f⁺.
 
-A perturbation that changes the switch's level by δg moves the crossing by δτ = −δg / ġ, and so
-changes the state by (f⁻ − f⁺) δτ. A step that flips a switch adds that to its tangent, as a term
-whose value is 0. Step control has already made that step short, so the crossing is looked for on
-its chord. At a mere kink the term vanishes.
+A perturbation that changes the switch's level by δg delays the crossing by σ = −δg / ġ, and so
+changes the state by (f⁻ − f⁺) σ. A step that flips a switch adds that to its tangent, as a term
+whose value is 0. As δg and ġ are taken at one point, σ is the same however the level is written.
+
+At a kink that term vanishes, but not its derivative. To second order in σ, the state follows f⁻ for
+the time σ, which brings it to the switch, and then f⁺ back again.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jaxcells._jax.switches import Reading
-from jaxcells._jax.unvmap import where_needed
+from jaxcells._jax.bounded import bounded_loop
+from jaxcells._jax.slopes import times
+from jaxcells._jax.switches import KINKS, Blend
+from jaxcells._jax.unvmap import unvmap_max, where_needed
+from jaxcells._jax.values import is_inexact
 from jaxcells.core.placement import vary, varying_axes
-from jaxcells.ode import algebraic
-from jaxcells.ode.control.shift import tangent_of
 from jaxcells.ode.equation import Equation
-from jaxcells.ode.indexing import put, row, rows_of
+from jaxcells.ode.events import crossings, kinks
+from jaxcells.ode.events.crossings import (
+    STEEPEST,
+    Crossings,
+    Flips,
+    Place,
+    Switched,
+    on_chord,
+    stacked,
+)
+from jaxcells.ode.indexing import row
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.step import Taken
 
-Place: TypeAlias = tuple[Array, Array]  # t and y
-
-_ROOM = 2**20  # for the vectors f⁻ − f⁺ of one step
-
-
-class Switched(NamedTuple):
-    """A problem whose f has switches."""
-
-    equation: Equation
-    problem: Problem
-
-    def read(self, place: Place, forced: Array | None = None) -> Reading:
-        """f with its switches. An entry of `forced` that is not NaN overrules that mode."""
-        return self.equation.read(self.problem.constants, *place, forced)
-
-    def place(self, elapsed: Array, y: Array) -> Place:
-        """A point as the step from it sees it. At a stop, that is from the far side."""
-        t, window = self.problem.time(elapsed), self.problem.window(elapsed)
-        return t if window is None else t + jax.lax.stop_gradient(jnp.clip(t, *window) - t), y
-
-    def flow(self, place: Place, forced: Array) -> tuple[Array, Array]:
-        """dy/dt with these modes, and the rate of change of each level."""
-        (t, y), problem = place, self.problem
-        system = self.equation.bind_forced(problem.constants, forced)._replace(mass=problem.mass)
-        if problem.mass is not None:
-            y = algebraic.restarted(system, t, y, problem)
-        rate = system.rate(t, y)
-        ones = jnp.ones_like(t)
-        return rate, jax.jvp(lambda *at: self.read(at, forced).levels, (t, y), (ones, rate))[1]
-
-    def frozen(self) -> "Switched":
-        """The same with no tangents."""
-        return self._replace(problem=jax.lax.stop_gradient(self.problem))
+_TIE = 0.01  # Flips of one lane that are further apart, as a share of the step, are taken in turn.
 
 
 def across_switches(equation: Equation, method: Method, problem: Problem, taken: Taken) -> Taken:
     """The step, with the tangent that the switches which it has flipped add."""
     switched, (before, after, step, *_) = Switched(equation, problem), taken
-    term, jump = saltation(switched, *(switched.place(p.elapsed, p.y) for p in (before, after)))
-    if not method.implicit:  # Its own estimate sees as little as 1% of a jump.
-        lost = jax.lax.stop_gradient((after.elapsed - before.elapsed) * jump / 4)
-        lost = jnp.where(jax.lax.stop_gradient(step.error) < 0, -lost, lost)
-        step = step._replace(error=step.error + lost)
-    return taken._replace(after=after._replace(y=after.y + term), step=step)
+    start, end = (switched.place(point.elapsed, point.y) for point in (before, after))
+    size, error = lax.stop_gradient(after.elapsed - before.elapsed), step.error
+    if KINKS in equation.moving and not equation.higher_order:  # Only to choose the steps.
+        error += size * kinks.jump_of_slope(switched, stacked(start, end)) / 4
+        switched = Switched(kinks.without_kinks(equation), problem)
+    if switched.equation.has_switches:
+        term, jump = saltation(switched, start, end)
+        after = after._replace(y=after.y + term)
+        # A method's own estimate sees as little as 1% of a jump. Stiffness damps what is lost.
+        lost = size * jump / 4
+        lost = lax.stop_gradient(jnp.abs(step.solve(0 * lost, lost)) if step.solve else lost)
+        error += jnp.where(lax.stop_gradient(error) < 0, -lost, lost)
+    return taken._replace(after=after, step=step._replace(error=error))
+
+
+def slides(equation: Equation, method: Method, problem: Problem, taken: Taken) -> Array | bool:
+    """Whether the solution slides along a jump of f; False if f has none."""
+    equation = kinks.without_kinks(equation)
+    return equation.has_switches and crossings.slides(Switched(equation, problem), method, taken)
 
 
 def saltation(switched: Switched, start: Place, end: Place) -> tuple[Array, Array]:
     """0, with the tangent that the switches between two places add to the state; and |f⁺ − f⁻|."""
-    ends = _stacked(start, end)
-    frozen, fixed = switched.frozen(), jax.lax.stop_gradient(ends)
-    modes = jax.lax.map(lambda place: frozen.read(place).modes, fixed)
+    ends, equation = stacked(start, end), switched.equation
+    frozen, fixed = switched.frozen(), lax.stop_gradient(ends)
+    modes = lax.map(lambda place: frozen.read(place).modes, fixed)
+    zeros, is_dae = jnp.zeros_like(fixed[1][1]), switched.problem.mass is not None
 
-    def term() -> tuple[Array, Array]:
-        levels = jax.lax.map(lambda place: switched.read(place).levels, ends)
-        (which, theta, vectors), jump = _crossings(
-            frozen, fixed, jax.lax.stop_gradient(levels), modes
-        )
-        before, after = tangent_of(jnp.where(jnp.isfinite(levels), levels, 0))[:, which]
-        return ((1 - theta) * before + theta * after) @ vectors, jump
+    def terms() -> tuple[Array, Array]:
+        flips = Flips.of(frozen, fixed, modes)
+        term, jump, done = zeros, zeros, jnp.zeros_like(flips.crosses)
+        if equation.switches.lanes and not equation.higher_order and not is_dae:
+            term, jump, done = _at_once(switched, ends, flips)
+        found = crossings.in_turn(frozen, fixed, flips, done)
+        term += _in_turn(switched, ends, flips, found)
+        if is_dae:  # The algebraic variables go with the others.
+            y = switched.consistent((end[0], end[1] + term), jnp.full_like(modes[1], jnp.nan))[1]
+            term = _zero(y - end[1])
+        return term, jump + found.jump
 
-    return where_needed((modes[0] != modes[1]).any(), term, (jnp.zeros_like(end[1]),) * 2)
+    return where_needed(crossings.differ(*modes).any(), terms, (zeros, zeros))
 
 
-def _crossings(switched: Switched, ends: Place, levels: Array, modes: Array) -> tuple[Any, Array]:
-    """For each flip in turn: the entry, the fraction of the step, and (f⁺ − f⁻) / ġ. And the sum
-    of the sizes of the jumps.
+class _Sums(NamedTuple):
+    """The terms of all flips so far, and of those before the last tie."""
+
+    total: Array
+    before_tie: Array
+
+
+def _in_turn(switched: Switched, ends: Place, flips: Flips, found: Crossings) -> Array:
+    """The term of the flips, one after another. Each moves the state that meets the next."""
+    frozen, fixed = switched.frozen(), lax.stop_gradient(ends)
+
+    def flip(turn: Array, sums: _Sums) -> _Sums:
+        entry, since, theta, share, leaps = row(found.each, turn)
+        active = turn < found.count  # Another member of a batch may have more.
+        modes = jnp.stack([flips.forced(found.turns < n) for n in (since, turn, turn + 1)])
+        modes = jnp.where(active, modes, jnp.nan)
+        places = jax.vmap(on_chord, (None, 0))(fixed, theta)
+        rates = lax.map(lambda each: frozen.rate(*each), (places, modes))
+        rates = jnp.where(active, rates, 0)
+
+        earlier = jnp.where(since == turn, sums.total, sums.before_tie)
+        t, y = _with_tangent(row(places, jnp.int32(0)), on_chord(ends, share))
+        place = t, y + _zero(earlier)
+
+        def level(place: Place) -> tuple[Array, Array]:
+            """δg and ġ, from one reading."""
+            at, flow = switched.consistent(place, modes[0]), (jnp.ones_like(t), rates[0])
+            levels, speeds = row(switched.change(at, flow, modes[0]), entry)
+            return _zero(levels), lax.stop_gradient(speeds)
+
+        change, speed = level(place)
+        counts = active & ~leaps
+        has_slope = counts & (speed != 0) & jnp.isfinite(speed)
+
+        def delay(change: Array) -> Array:
+            return -jnp.where(has_slope, change, 0) / jnp.where(has_slope, speed, 1)
+
+        sigma = delay(change)
+        if not switched.equation.higher_order:
+            term = (rates[1] - rates[2]) * sigma
+        else:
+            middle = _moved(place, sigma / 2, rates[0])
+            met = _moved(place, sigma, switched.rate(middle, modes[0]))
+            first, sigma = sigma, sigma + delay(level(met)[0])
+
+            def back(side: tuple[Place, Array, Array]) -> Array:
+                at, forced, rate = side
+                return switched.rate(_moved(_with_tangent(at, met), -first / 2, rate), forced)
+
+            sides = lax.map(back, jax.tree.map(lambda each: each[1:], (places, modes, rates)))
+            term = jnp.where(active, sides[0] - sides[1], 0) * sigma
+            # The third order is left out, so it is NaN wherever the crossing moves.
+            other = sigma + sum(_zero(each).sum() for each in (*place, sides))
+            term += times(times(times(jnp.full_like(sigma, jnp.nan), sigma), other), other)
+
+        # A level with no slope on either side does not tell how its crossing moves.
+        unknown = counts & ~has_slope & (rates[1] != rates[2])
+        slope = jnp.where(unknown, jnp.nan, jnp.zeros_like(term))
+        term += times(slope, jnp.broadcast_to(cause, term.shape))
+        return _Sums(sums.total + _zero(term), earlier)
+
+    equation, constants = switched.equation, switched.problem.constants
+    moving = [value for i, value in enumerate(constants) if i in equation.moving]
+    cause = _nan_slope([*ends, *filter(is_inexact, moving)], ends[1].dtype)
+    sums = vary(_Sums(*[jnp.zeros_like(fixed[1][0])] * 2), varying_axes((ends, switched.problem)))
+    if len(found.turns) == 1:
+        return flip(jnp.int32(0), sums).total
+    return bounded_loop(flip, unvmap_max(found.count), len(found.turns), sums).total
+
+
+def _at_once(switched: Switched, ends: Place, flips: Flips) -> tuple[Array, Array, Array]:
+    """The term and the jump of all `Lanes` together, and which entries that has dealt with.
+
+    σ is interpolated between the ends of the step. A lane whose level is too steep for that, or
+    that has flips at different times, is left out.
     """
+    frozen, fixed, switches = switched.frozen(), lax.stop_gradient(ends), switched.equation.switches
+    assert switches.lanes is not None
+    # A row for each switch, and a column for each lane.
+    table = np.stack([np.flatnonzero(switches.entries([n])) for n in switches.lanes.switches])
+    rank, column = np.full((2, len(flips.before)), [[len(table)], [0]], np.int32)
+    rank[table], column[table] = np.indices(table.shape)
+    chord, unflipped = jax.tree.map(lambda pair: pair[1] - pair[0], fixed), flips.before
 
-    def levels_at(theta: Array, forced: Array | None = None) -> Array:
-        return switched.read(_on_chord(ends, theta), forced).levels
+    def rows(values: Array) -> Array:
+        return jnp.stack([values[..., each[0] : each[-1] + 1] for each in table], -2)
 
-    # A level that jumps because another switch flips has no crossing of its own.
-    zero, change = jnp.zeros_like(levels[0, 0]), levels[1] - levels[0]
-    ratio = change / jax.jvp(levels_at, (zero,), (zero + 1,))[1]
-    crosses = (modes[0] != modes[1]) & (ratio > 0.1) & (ratio < 10)
-    thresholds = switched.equation.switches.threshold(*modes)
-    fractions = jnp.where(crosses, jnp.clip((thresholds - levels[0]) / change, 0, 1), jnp.inf)
-    entries, size = jnp.arange(len(change), dtype=jnp.int32), ends[1].shape[1]
-    room = min(len(change), max(_ROOM // size, 16))
+    def reading(place: Place) -> tuple[Array, ...]:
+        return *frozen.change(place, chord, unflipped), frozen.flow(place, unflipped)[1]
 
-    def flip(carry: Any) -> Any:
-        count, left, found, jump = carry
-        which = jnp.argmin(jnp.where(left, fractions, jnp.inf)).astype(jnp.int32)
-        forced = jnp.where(crosses, jnp.where(left, modes[0], modes[1]), jnp.nan)
-        gap = lambda theta: row(levels_at(theta, forced) - thresholds, which)  # noqa: E731
-        theta = jax.lax.fori_loop(0, 3, functools.partial(_newton, gap), row(fractions, which))
-        # The speed is from before any flip, as the levels' tangents are.
-        flipped = jnp.where(entries == which, modes[1], forced)
-        each = jnp.stack([jnp.where(crosses, modes[0], jnp.nan), forced, flipped])
-        rates, speeds = jax.lax.map(functools.partial(switched.flow, _on_chord(ends, theta)), each)
-        speed = row(speeds[0], which)
-        vector = jnp.where(speed == 0, 0, (rates[2] - rates[1]) / speed)
-        vector = jnp.where(count < room, vector, jnp.nan)
-        found = put(found, jnp.minimum(count, room - 1), (which, theta, vector))
-        return count + 1, left & (entries != which), found, jump + jnp.abs(rates[2] - rates[1])
+    levels, slopes, speeds = map(rows, lax.map(reading, fixed))
+    rounding = jnp.finfo(levels.dtype).eps * jnp.abs(fixed[1]).max()
+    usable = jnp.abs(levels[1:] - levels[:1]) <= STEEPEST * jnp.abs(slopes) + rounding
+    usable &= (speeds != 0) & jnp.isfinite(speeds)
+    # Only a comparison's level is sure to cross at 0.
+    theta = jnp.where(levels[0] * levels[1] <= 0, levels[0] / (levels[0] - levels[1]), jnp.nan)
+    crosses = rows(flips.crosses)
+    spread = jnp.where(crosses, theta, 0).max(0) - jnp.where(crosses, theta, 1).min(0)
+    served = (usable.any(0) & ~rows(jnp.asarray(switches.may_leap)) | ~crosses).all(0)
+    served &= (crosses.sum(0) == 1) | (spread < _TIE)
+    taken = crosses & served[None]
+    theta = jnp.where(usable.all(0), jnp.where(jnp.isnan(theta), 0.5, theta), usable[1])
+    weights = jnp.where(taken[None] & usable, jnp.stack([1 - theta, theta]), 0)
 
-    first = (
-        jnp.int32(0),
-        crosses,
-        rows_of((jnp.int32(0), zero, ends[1][0]), room),
-        jnp.zeros_like(ends[1][0]),
+    done = served[column] & (rank < len(table))
+
+    def weighed(amounts: Array) -> Array:
+        """Σ amount · (f⁺ − f⁻) over both ends, the switches and the lanes."""
+
+        def one(each: tuple[Array, Array]) -> Array:
+            number, amount = each
+            place, switch = row(fixed, number // len(table)), number % len(table)
+            modes = (flips.forced(done & (rank < switch + n)) for n in (0, 1))
+            blend, zeros = Blend(*modes, amount), jnp.zeros_like(amount)
+            value = lambda w: frozen.read(place, blend._replace(weights=w)).value  # noqa: E731
+            return jax.jvp(value, (zeros,), (amount,))[1]
+
+        numbers = jnp.arange(2 * len(table), dtype=jnp.int32)
+        return lax.map(one, (numbers, amounts.reshape(len(numbers), -1))).sum(0)
+
+    # A mode may be NaN beyond its own side, as sqrt(y) is. Then all flips are taken in turn.
+    jump = jnp.abs(weighed(weights))
+    finite = jnp.isfinite(jump).all()
+
+    def term() -> Array:
+        live = rows(lax.map(lambda place: switched.read(place, unflipped).levels, ends))
+        shares = weights / jnp.where(weights != 0, speeds, 1)
+        return _zero(weighed(_zero(jnp.where(weights != 0, live, 0)) * shares))
+
+    zeros = jnp.zeros_like(jump)
+    return where_needed(finite, term, zeros), jnp.where(finite, jump, 0), done & finite
+
+
+def _with_tangent(place: Place, other: Place) -> Place:
+    return place[0] + _zero(other[0]), place[1] + _zero(other[1])
+
+
+def _moved(place: Place, time: Array, rate: Array) -> Place:
+    return place[0] + time, place[1] + time * rate
+
+
+@jax.custom_jvp
+def _zero(value: Array) -> Array:
+    """`tangent_of`, which needs no value: that may be NaN, and reverse mode need not keep it."""
+    return jnp.zeros_like(value)
+
+
+_zero.defjvps(lambda tangent, *_: tangent)
+
+
+def _nan_slope(values: list[Array], dtype: np.dtype) -> Array:
+    """0, whose derivative is NaN in any direction that moves one of the values."""
+    parts = (
+        times(jnp.full_like(v, jnp.nan), _zero(v)).real.sum() for v in map(jnp.asarray, values)
     )
-    return jax.lax.while_loop(lambda c: c[1].any(), flip, vary(first, varying_axes(ends)))[2:]
-
-
-def _newton(gap: Callable[[Array], Array], _: Array, theta: Array) -> Array:
-    value, slope = jax.jvp(gap, (theta,), (jnp.ones_like(theta),))
-    return jnp.where(jnp.isfinite(value / slope), jnp.clip(theta - value / slope, 0, 1), theta)
-
-
-def slides(equation: Equation, method: Method, problem: Problem, taken: Taken) -> Array:
-    """Whether an Euler step meets a switch, and the flow on both sides pushes towards it.
-
-    The steps then chatter along it, and their derivative means nothing.
-    """
-    switched, solve = Switched(equation, problem).frozen(), taken.step.solve
-    t, y = switched.place(taken.before.elapsed, taken.before.y)
-    h = problem.direction * (taken.after.elapsed - taken.before.elapsed)
-    slope = switched.read((t, y)).value
-    euler = h * slope if solve is None else solve(slope, 0 * y) / method.gamma
-    ends = jax.lax.stop_gradient(_stacked((t, y), (t + h, y + euler)))
-    _, levels, modes = jax.lax.map(switched.read, ends)
-    flips = modes[0] != modes[1]
-
-    def both_push_in() -> Array:
-        which, change = jnp.argmax(flips).astype(jnp.int32), levels[1] - levels[0]
-        gaps = switched.equation.switches.threshold(*modes) - levels[0]
-        place = _on_chord(ends, jnp.clip(row(gaps / change, which), 0, 1))
-        speeds = jax.lax.map(lambda forced: row(switched.flow(place, forced)[1], which), modes)
-        shares = speeds * (ends[0][1] - ends[0][0]) / row(change, which)
-        return (shares[0] > 1e-3) & (shares[1] < -1e-3)
-
-    uncut = taken.after.elapsed == taken.end
-    return where_needed(flips.any(), both_push_in, flips.any() & False) & uncut
-
-
-def _stacked(start: Place, end: Place) -> Place:
-    return jax.tree.map(lambda *pair: jnp.stack(pair), start, end)
-
-
-def _on_chord(ends: Place, theta: Array) -> Place:
-    return jax.tree.map(lambda pair: pair[0] + theta * (pair[1] - pair[0]), ends)
+    return jnp.stack([part.astype(dtype) for part in parts]).sum()

@@ -15,8 +15,8 @@ from jaxcells.ode.control.shift import tangent_of
 from jaxcells.ode.equation import Equation
 from jaxcells.ode.events import locate
 from jaxcells.ode.events.conditions import Table
+from jaxcells.ode.events.crossings import Switched
 from jaxcells.ode.events.locate import Firing, Samples, Search, Watch
-from jaxcells.ode.events.saltation import Switched
 from jaxcells.ode.indexing import count_below, count_up_to
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.step import Taken
