@@ -54,6 +54,8 @@ def test_a_pickle_loads_and_reproduces(source, path):
         assert repr(loaded) == repr(fresh) and vars(loaded) == vars(fresh)
     elif isinstance(fresh, jc.Event | jc.Jumps):
         assert repr(loaded) == repr(fresh)
+    elif isinstance(fresh, jc.Solution):  # A new one has more: what it cost, and why it ended.
+        assert_same(read(loaded), read(fresh))
     elif isinstance(fresh, Exception):
         assert loaded.args == fresh.args
     else:
