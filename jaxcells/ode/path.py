@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.failed import without_derivatives_unless
 from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.checks import check_choice
@@ -179,6 +180,7 @@ def _tables(kind: str, given: Array, values: Array) -> tuple[Array, Array, Array
     channels = values.reshape(len(times), math.prod(values.shape[1:])).astype(widened(dtype))
     channel = functools.partial(_channel, DEGREES[kind], times, widths, real, last)
     table = jax.vmap(channel, 1, 2)(channels).astype(dtype)
+    (table,) = without_derivatives_unless([good], [table], (given, values))
     return knots, intervals, table.reshape(*table.shape[:2], *values.shape[1:])
 
 

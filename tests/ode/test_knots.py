@@ -135,7 +135,7 @@ def test_derivatives_in_ragged_times_values_and_a_delay():
         for f in (solved, exact)
     )
     jax.tree.map(lambda a, b: assert_allclose(a[:2], b[:2], 1e-6, 1e-8), got, expected)
-    assert np.isnan(got[0][2]) and all(np.isnan(leaf[2]).any() for leaf in got[1][1:])
+    assert np.isnan(got[0][2]) and all(np.isnan(leaf[2]).any() for leaf in got[1])
 
 
 @pytest.mark.slow
