@@ -115,7 +115,7 @@ class Crossing(NamedTuple):
 class Crossings(NamedTuple):
     """The flips of a step, in turn."""
 
-    count: Array
+    number: Array
     turns: Array  # of each entry; −1 if it had flipped already, and large if it does not
     each: Crossing
     jump: Array  # the sum of |f⁺ − f⁻|
@@ -132,7 +132,7 @@ def in_turn(switched: Switched, ends: Place, flips: Flips, done: Array) -> Cross
     entries = jnp.arange(size, dtype=jnp.int32)
 
     def flip(found: Crossings) -> Crossings:
-        turn, left = found.count, flips.crosses & (found.turns == size)
+        turn, left = found.number, flips.crosses & (found.turns == size)
         bracket, flipped = _bracket(
             lambda theta: left & differ(switched.read(on_chord(ends, theta)).modes, flips.before),
             left,

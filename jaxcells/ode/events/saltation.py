@@ -8,7 +8,7 @@ At a kink that term vanishes, but not its derivative. To second order in σ, the
 the time σ, which brings it to the switch, and then f⁺ back again.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,10 +58,14 @@ def across_switches(equation: Equation, method: Method, problem: Problem, taken:
     return taken._replace(after=after, step=step._replace(error=error))
 
 
-def slides(equation: Equation, method: Method, problem: Problem, taken: Taken) -> Array | bool:
+def slides(
+    equation: Equation, method: Method, problem: Problem, taken: Taken
+) -> Array | Literal[False]:
     """Whether the solution slides along a jump of f; False if f has none."""
     equation = kinks.without_kinks(equation)
-    return equation.has_switches and crossings.slides(Switched(equation, problem), method, taken)
+    if not equation.has_switches:
+        return False
+    return crossings.slides(Switched(equation, problem), method, taken)
 
 
 def saltation(switched: Switched, start: Place, end: Place) -> tuple[Array, Array]:
@@ -99,7 +103,7 @@ def _in_turn(switched: Switched, ends: Place, flips: Flips, found: Crossings) ->
 
     def flip(turn: Array, sums: _Sums) -> _Sums:
         entry, since, theta, share, leaps = row(found.each, turn)
-        active = turn < found.count  # Another member of a batch may have more.
+        active = turn < found.number  # Another member of a batch may have more.
         modes = jnp.stack([flips.forced(found.turns < n) for n in (since, turn, turn + 1)])
         modes = jnp.where(active, modes, jnp.nan)
         places = jax.vmap(on_chord, (None, 0))(fixed, theta)
@@ -153,7 +157,7 @@ def _in_turn(switched: Switched, ends: Place, flips: Flips, found: Crossings) ->
     sums = vary(_Sums(*[jnp.zeros_like(fixed[1][0])] * 2), varying_axes((ends, switched.problem)))
     if len(found.turns) == 1:
         return flip(jnp.int32(0), sums).total
-    return bounded_loop(flip, unvmap_max(found.count), len(found.turns), sums).total
+    return bounded_loop(flip, unvmap_max(found.number), len(found.turns), sums).total
 
 
 def _at_once(switched: Switched, ends: Place, flips: Flips) -> tuple[Array, Array, Array]:
@@ -198,10 +202,12 @@ def _at_once(switched: Switched, ends: Place, flips: Flips) -> tuple[Array, Arra
         def one(each: tuple[Array, Array]) -> Array:
             number, amount = each
             place, switch = row(fixed, number // len(table)), number % len(table)
-            modes = (flips.forced(done & (rank < switch + n)) for n in (0, 1))
-            blend, zeros = Blend(*modes, amount), jnp.zeros_like(amount)
-            value = lambda w: frozen.read(place, blend._replace(weights=w)).value  # noqa: E731
-            return jax.jvp(value, (zeros,), (amount,))[1]
+            before, after = (flips.forced(done & (rank < switch + n)) for n in (0, 1))
+
+            def value(weights: Array) -> Array:
+                return frozen.read(place, Blend(before, after, weights)).value
+
+            return jax.jvp(value, (jnp.zeros_like(amount),), (amount,))[1]
 
         numbers = jnp.arange(2 * len(table), dtype=jnp.int32)
         return lax.map(one, (numbers, amounts.reshape(len(numbers), -1))).sum(0)
