@@ -74,3 +74,13 @@ def test_a_third_derivative_is_nan_only_across_a_kink():
 
     third = jax.jit(jax.jacfwd(second(end)))
     assert_allclose([third(1.0), third(0.5)], [np.nan, 12])
+
+
+def test_an_event_on_the_kink_gives_nan_and_one_beside_it_does_not():
+    def end(k, level):
+        event = jc.Event(lambda t, y, k: y - level)
+        f = lambda t, y, k: k + jax.nn.relu(y - 1)  # noqa: E731
+        return jc.solve(f, 0.0, [0, 2], k, method=jc.Tsit5(), rtol=1e-5, events=event).ys[-1]
+
+    curvature = jax.jit(second(end))
+    assert_allclose([curvature(1.0, x) for x in (1.0, 0.9, 1.1)], [np.nan, np.e, np.e], 1e-3)

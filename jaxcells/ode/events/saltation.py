@@ -46,7 +46,8 @@ def across_switches(equation: Equation, method: Method, problem: Problem, taken:
     start, end = (switched.place(point.elapsed, point.y) for point in (before, after))
     size, error = lax.stop_gradient(after.elapsed - before.elapsed), step.error
     if KINKS in equation.moving and not equation.higher_order:  # Only to choose the steps.
-        error += size * kinks.jump_of_slope(switched, stacked(start, end)) / 4
+        whole = lax.stop_gradient(taken.end - before.elapsed)
+        error += whole * kinks.jump_of_slope(switched, kinks.uncut(switched, taken)) / 4
         switched = Switched(kinks.without_kinks(equation), problem)
     if switched.equation.has_switches:
         term, jump = saltation(switched, start, end)
@@ -55,6 +56,12 @@ def across_switches(equation: Equation, method: Method, problem: Problem, taken:
         lost = size * jump / 4
         lost = lax.stop_gradient(jnp.abs(step.solve(0 * lost, lost)) if step.solve else lost)
         error += jnp.where(lax.stop_gradient(error) < 0, -lost, lost)
+    if equation.higher_order and equation.effects:
+        # Where an event meets a switch, the second order is left out, and so is NaN.
+        moved = _zero(after.elapsed - before.elapsed)
+        slope = jnp.where(kinks.meets_an_event(switched, taken), jnp.nan, jnp.zeros_like(moved))
+        nan = times(times(slope, moved), moved + _zero(after.y).sum())
+        after = after._replace(elapsed=after.elapsed + nan, y=after.y + nan)
     return taken._replace(after=after, step=step._replace(error=error))
 
 
