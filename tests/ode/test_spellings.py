@@ -88,7 +88,7 @@ def scanned(layer, length):
         (jax.jacfwd, counted, "lt inside while"),
         (jax.grad, scanned(lambda x: x + (x < 1), 99), "lt inside scan"),
         (jax.grad, scanned(lambda x: x / jnp.abs(x), 2), "abs inside scan"),
-        (jax.grad, lambda y: jnp.frexp(y)[0], "frexp|bitcast"),
+        (jax.grad, lambda y: jnp.frexp(y)[0], "(?i)frexp"),
         (jax.grad, lambda y: lax.bitcast_convert_type(y, jnp.int32) >> 23, "bitcast"),
         (jax.hessian, scanned(jax.nn.relu, 2), "second derivative through relu inside scan"),
         (jax.hessian, lambda y: lax.cummax(pair(y))[1], "second derivative through cummax"),
