@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax.signs import least
+from jaxcells._jax.unvmap import where_needed
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.ode.events.conditions import Table
 from jaxcells.ode.indexing import row
@@ -31,6 +32,9 @@ _AT_REST = 0.05
 # Crossings within this many roundings of the time are one tie. With far fewer, rounding would
 # decide which of two equal neurons spikes, and its effect could carry the other across unnoticed.
 TIE = 100
+# An extremum is looked at if a tangent beside it reaches zero within this many gaps. One would do
+# for a convex condition; more costs only time.
+_TANGENT = 2
 _MOST_ITERATIONS = 256  # enough for 64 bisections
 
 
@@ -127,6 +131,33 @@ def search(
     watch: Watch,
 ) -> Search:
     """The first firing of `conditions(theta)`, for theta from 0 to 1."""
+    values, slopes, rounding, _, _, tie = samples
+    # Most steps are far from any event, and are spared the rest.
+    dips = (jnp.abs(values) <= _TANGENT * np.diff(THETAS).max().item() * jnp.abs(slopes)) & (
+        slopes * slopes[-1:] <= 0
+    ).any(0)[None]
+    busy = (watch.side != 0) | (watch.pending != 0) | (watch.crossed + watch.disturbed > 0)
+    needed = ((values * jnp.sign(watch.value)[None] <= 0) | dips | busy[None]).any()
+    zero, no = jnp.zeros_like(tie), jnp.zeros_like(tie, bool)
+    zeros = jnp.zeros_like(rounding)
+    nothing = Firing(jnp.full_like(tie, -1, jnp.int32), zero + 1, zero, zeros > 0, zeros, zero)
+    firing, watch, too_long, endless = where_needed(
+        needed,
+        lambda: _closer_look(conditions, at_stop, samples, table, watch),
+        (nothing, watch._replace(value=values[-1]), no, no),
+    )
+    error = jnp.where(tie < 1, _error(samples), 0)
+    return Search(firing, watch, rounding, error, too_long, endless, jnp.isfinite(values).all())
+
+
+def _closer_look(
+    conditions: Callable[[Array], Array],
+    at_stop: Callable[[Array], Array],
+    samples: Samples,
+    table: Table,
+    watch: Watch,
+) -> tuple[Firing, Watch, Array, Array]:
+    """`Search.firing`, `watch`, `too_long` and `endless`."""
     values, slopes, rounding, _, size, tie = samples
     first, dtype = values[0], values.dtype
     wanted, floor = table.direction.astype(dtype), least(dtype)
@@ -200,14 +231,11 @@ def search(
         disturbed & ~new & (still | from_zero & leaving),
     )
     too_long &= ~immediate
-    return Search(
+    return (
         Firing(which, theta, jnp.zeros_like(theta), fired & ~table.is_switch, weights, offset),
         Watch(*(part.astype(dtype) for part in after)),
-        rounding,
-        jnp.where(resolved, _error(samples), 0),
         too_long.any(),
         (too_long & (away[1] == 0)).any(),
-        jnp.isfinite(values).all(),
     )
 
 
@@ -262,11 +290,10 @@ def _first_crossing(
     ways = ways[: 1 + (wanted == 0).any()]
     ahead, rate = -ways[None] * heights[:, None], -ways[None] * samples.slopes[:, None]
     gaps = np.arange(len(thetas) - 1, dtype=np.int32)[:, None, None]
-    before, after, twice = ahead[:-1], ahead[1:], 2 * np.diff(thetas)[:, None, None]
-    # An extremum is worth a look if a tangent at either end reaches zero within twice the gap.
+    before, after, run = ahead[:-1], ahead[1:], _TANGENT * np.diff(thetas)[:, None, None]
     way = jnp.where(before > 0, 1, -1).astype(dtype)
     turns = (way * rate[:-1] < 0) & (way * rate[1:] >= 0) & ((before > 0) == (after > 0))
-    turns &= (way * (before + twice * rate[:-1]) < 0) | (way * (after - twice * rate[1:]) < 0)
+    turns &= (way * (before + run * rate[:-1]) < 0) | (way * (after - run * rate[1:]) < 0)
     suspects = ((before > 0) & (after <= 0) | turns) & ~(starts_at_zero[None, None] & (gaps == 0))
     flat = (samples.slopes == 0).all(0)
 
