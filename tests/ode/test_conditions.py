@@ -39,6 +39,7 @@ SPELLINGS = {
     "heaviside": lambda y, c: jnp.heaviside(y - c, 0.3) - 0.5,
     "floor": lambda y, c: jnp.floor(y / c) - 0.5,
     "jump with a slope": lambda y, c: y - jnp.where(y > c, 0, 2),
+    "argmax": lambda y, c: jnp.argmax(jnp.stack([c, y])) - 0.5,
     "hidden": in_a_loop,
     "no tangent": lambda y, c: lax.stop_gradient(y - c),
 }
