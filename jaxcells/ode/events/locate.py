@@ -415,13 +415,11 @@ def _root(
         value = distance(place)
         up = value > 0
         halved = jnp.where(up == raised, 0.5, 1).astype(value.dtype)
-        moved = jax.tree.map(
+        stride = jnp.where(is_zero, jnp.minimum(16 * stride, 1), stride)
+        return jax.tree.map(
             lambda a, b: jnp.where(up, a, b),
-            (place, last.high, value, halved * below),
-            (last.low, place, halved * above, value),
-        )
-        return _Bracket(
-            *moved, up, jnp.where(is_zero, jnp.minimum(16 * stride, 1), stride), turn + 1
+            _Bracket(place, last.high, value, halved * below, up, stride, turn + 1),
+            _Bracket(last.low, place, halved * above, value, up, stride, turn + 1),
         )
 
     def is_wide(last: _Bracket) -> Array:

@@ -54,18 +54,18 @@ def tangent(equation: Equation, problem: Problem, taken: Taken, k: int, entries:
 
 
 @jax.custom_jvp
-def _first_order_only(value: Array, where: Array) -> Array:
-    """`value`, whose second derivative is NaN `where` that is true."""
-    return value
-
-
-_first_order_only.defjvps(lambda dv, value, _, where: dv * (1 + _undefined(value, where)), None)
-
-
-@jax.custom_jvp
 def _undefined(value: Array, where: Array) -> Array:
     """0, whose derivative is NaN `where` that is true."""
     return jnp.zeros_like(value)
 
 
 _undefined.defjvps(lambda dv, zero, _, where: jnp.where(where, jnp.nan, zero) * dv, None)
+
+
+@jax.custom_jvp
+def _first_order_only(value: Array, where: Array) -> Array:
+    """`value`, whose second derivative is NaN `where` that is true."""
+    return value
+
+
+_first_order_only.defjvps(lambda dv, value, _, where: dv * (1 + _undefined(value, where)), None)

@@ -48,8 +48,8 @@ def table_of(equation: Equation) -> Table:
         from_zero = bool(effect.change and effect.direction)
         rows += [(k, effect.direction, turn, False, from_zero)] * min(own, effect.watched)
         rows += [(k, 0, turn, True, False)] * (effect.watched - own)
-    *numbers, is_switch, from_zero = np.array(rows, np.int32).T
-    return Table(*numbers, is_switch > 0, from_zero > 0)
+    event, direction, turns, is_switch, leaves = np.array(rows, np.int32).T
+    return Table(event, direction, turns, is_switch > 0, leaves > 0)
 
 
 def first_watch(equation: Equation, zero: Array) -> Watch:
@@ -70,6 +70,7 @@ def cut(equation: Equation, problem: Problem, taken: Taken, firing: Firing | Non
     curve = _Curve(before.elapsed, size, before.y, step.increment, step.dense)
     recorded = firing and firing.elapsed
     if firing is None:
+        assert before.watch is not None
         found = _search(equation, *jax.lax.stop_gradient((problem, curve, before.watch)))
         firing, taken = found.firing, taken._replace(search=found)
         after = after._replace(watch=found.watch)
