@@ -65,6 +65,17 @@ def test_one_condition_in_many_words():
         assert_allclose(run(i), [-np.log(c) / k, slope], rtol=1e-6, err_msg=name)
 
 
+def test_a_steep_condition_fires_once_in_float32():
+    def count(c):
+        event = jc.Event(
+            lambda t, y, _: jax.nn.sigmoid(1000 * (y[0] - c)) - 0.5, lambda t, y, _: y.at[1].add(1)
+        )
+        y0 = np.float32([11, 0])
+        return jc.solve(lambda t, y, _: 10 - y, y0, [0, 3], events=event, method=jc.Tsit5()).events
+
+    assert_array_equal(jax.vmap(count)(np.linspace(10.1, 10.9, 99, dtype=np.float32))[0].count, 1)
+
+
 def test_second_derivative_where_the_condition_has_no_slope():
     def when(c):
         event = jc.Event(lambda t, y, _: SPELLINGS["product"](y, c), terminal=True)

@@ -1,5 +1,6 @@
 """Watching the conditions of events: cutting a step short where one fires, and going on after."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -118,12 +119,10 @@ def _search(equation: Equation, problem: Problem, curve: _Curve, watch: Watch) -
         return count_up_to(stops, there + near) > count_below(stops, there - near)
 
     # More slopes, at two places, tell how much rounding and the error of y change the conditions.
-    # Uneven weights keep the terms of a difference such as y[0] - y[1] from cancelling.
     count = len(locate.THETAS)
     thetas = jnp.asarray(np.append(locate.THETAS, [0, 0.55, 0, 0.55]), dtype)
     places, (of_t, of_y) = jax.jvp(jax.vmap(curve.at), (thetas,), (jnp.ones_like(thetas),))
-    uneven = 1 + jnp.arange(1, len(curve.y) + 1, dtype=dtype)[None] * 0.618 % 1
-    y = places[1][count : count + 2]
+    uneven, y = _uneven(curve.y)[None], places[1][count : count + 2]
     of_t = jnp.concatenate([of_t[:count], time * np.array([1, 1, 0, 0], dtype)])
     errors = uneven * jnp.abs(y), uneven * jax.vmap(problem.tolerance)(y)
     of_y = jnp.concatenate([of_y[:count], *errors])
@@ -138,6 +137,11 @@ def _search(equation: Equation, problem: Problem, curve: _Curve, watch: Watch) -
     return locate.search(
         lambda theta: conditions(*curve.at(theta)), at_stop, samples, table_of(equation), watch
     )
+
+
+def _uneven(y: Array) -> Array:
+    """Weights near 1, under which the terms of a difference such as y[0] - y[1] do not cancel."""
+    return 1 + jnp.arange(1, len(y) + 1, dtype=y.dtype) * 0.618 % 1
 
 
 def _bias(equation: Equation, problem: Problem, curve: _Curve, theta: Array) -> Array:
@@ -168,10 +172,14 @@ def rewatched(
     What the effect carries across zero does not fire, and what it carries away has left its zero.
     `without` is what a DAE's restart would have given with no effect.
     """
-    watch, new = search.watch, conditions_at(equation, problem, elapsed, y)
-    old = watch.value if without is None else conditions_at(equation, problem, elapsed, without)
+    conditions = functools.partial(conditions_at, equation, problem)
+    # A steep condition is far more sensitive to rounding here than anywhere else in the step.
+    new, terms = jax.jvp(conditions, (elapsed, y), (elapsed, _uneven(y) * jnp.abs(y)))
+    here = _ROUNDINGS * jnp.finfo(y.dtype).eps * jnp.where(jnp.isfinite(terms), jnp.abs(terms), 0)
+    watch, rounding = search.watch, jnp.maximum(search.rounding, here)
+    old = watch.value if without is None else conditions(elapsed, without)
     leapt, table = watch.leapt > 0, table_of(equation)
-    near = jnp.abs(new - old) <= jnp.where(leapt, 0, 4 * jnp.abs(old)) + search.rounding
+    near = jnp.abs(new - old) <= jnp.where(leapt, 0, 4 * jnp.abs(old)) + rounding
     # A condition that has jumped is still at that place if the switches that made it jump are.
     for event in np.unique(table.event[table.is_switch]):
         own = table.event == event
