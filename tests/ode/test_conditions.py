@@ -188,6 +188,7 @@ def test_an_event_fires_where_it_leaves_its_zero(boolean):
         status, *found = bounces(*given)
         assert status == jc.Status.SUCCESS
         assert_allclose(np.hstack(found), np.hstack(right), rtol=1e-12)
+    assert bounces(0.0, 0.0, np.inf)[0] == jc.Status.MAX_EVENTS
     for speed in (1e-3, 1e-7):
         status, found, _ = bounces(0.0, speed, np.inf)
         assert status == jc.Status.MAX_EVENTS

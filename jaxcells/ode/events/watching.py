@@ -187,8 +187,13 @@ def rewatched(
         near = jnp.where(own & leapt & causes.any(), (near | ~causes).all(), near)
     # The restart may itself cross a zero, which the next step must still notice.
     unseen = (watch.crossed == 0) & (watch.side == 0) & (jnp.sign(new) == jnp.sign(old))
+    # A ball that rests on the floor fires as it starts to sink, and its effect changes nothing.
+    # That counts as being stopped dead, so the solve fails where the ball would fall through.
+    rests = search.firing.fired & table.fires_from_zero & (search.firing.theta == 0) & ~changed
+    rests &= (watch.speed == 0) & ~leapt
     return watch._replace(
+        turned=jnp.where(rests, 1, watch.turned),
         value=jnp.where(happened & ~unseen, new, watch.value),
-        side=jnp.where(changed & ~near, 0, watch.side),
+        side=jnp.where(changed & ~near, 0, jnp.where(rests, -watch.side, watch.side)),
         disturbed=jnp.where(changed, 1, watch.disturbed),
     )
