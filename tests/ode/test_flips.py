@@ -94,7 +94,7 @@ def infused_exactly(period):
 @pytest.mark.slow
 def test_a_daily_infusion_and_its_derivative_in_the_period():
     def both(amount):
-        return jax.jit(jax.vmap(jax.value_and_grad(amount)))(jnp.array([24.0, 12.5]))
+        return jax.jit(jax.vmap(jax.value_and_grad(amount)))(jnp.array([24.0, 11.3]))
 
     solved = both(lambda period: infused(period, stops=[48.0, 70.0], **TSIT5).ys[-1])
     assert_allclose(solved, both(infused_exactly), rtol=3e-3)
