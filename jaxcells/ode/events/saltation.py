@@ -243,7 +243,8 @@ def _moved(place: Place, time: Array, rate: Array) -> Place:
 @jax.custom_jvp
 def _zero(value: Array) -> Array:
     """`tangent_of`, which needs no value: that may be NaN, and reverse mode need not keep it."""
-    return jnp.zeros_like(value)
+    # Under `vmap` it must be batched as its tangent is. The compiler removes the select.
+    return jnp.where(jnp.zeros_like(value, bool), value, jnp.zeros_like(value))
 
 
 _zero.defjvps(lambda tangent, *_: tangent)
