@@ -271,6 +271,10 @@ def _jumps(node: Node, scope: Sequence[Node]) -> bool:
             user.name.startswith("shift_right") and np.all(zeros.constant(user.args[1]) == highest)
             for user in _users(node, scope)
         )
+    if name == "is_finite" or (name in ("eq", "ne") and node.args[0] is node.args[1]):
+        # A test for NaN flips where the state leaves the domain of a function.
+        before = ancestors(node.args, through_stop_gradient=False)
+        return any(n.name in _WITH_CUTS - {"atan"} and "y" in n.sources for n in before)
     if name in ("eq", "ne") or (name == "convert_element_type" and node.aval.dtype == bool):
         return _can_stay_equal(node)
     return name in ("atan2", "top_k") or is_jump(node.eqn)
@@ -279,7 +283,7 @@ def _jumps(node: Node, scope: Sequence[Node]) -> bool:
 def _can_stay_equal(node: Node) -> bool:
     """Whether an equality can hold for a while, as `maximum(y, 1) == y` does in a derivative."""
     given = [value for value in map(zeros.constant, node.args) if value is not None]
-    if len({*node.args}) < len(node.args) or any(np.isinf(value).all() for value in given):
+    if any(np.isinf(value).all() for value in given):
         return False
     return any(
         n.sources & {"t", "y"}

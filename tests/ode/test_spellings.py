@@ -67,9 +67,14 @@ def test_one_switch_in_other_words():
 
 
 @pytest.mark.slow
-def test_a_level_with_no_slope_gives_nan_only_if_it_is_crossed():
+@pytest.mark.parametrize(
+    "below_one",
+    [lambda y: jnp.tanh(1e30 * (y - 1) - 1e3) < 0, lambda y: ~jnp.isnan(jnp.sqrt(1 - y))],
+    ids=["saturated", "isnan"],
+)
+def test_a_level_with_no_slope_gives_nan_only_if_it_is_crossed(below_one):
     def solved(k):
-        return end(lambda t, y, k: jnp.where(jnp.tanh(1e30 * (y - 1) - 1e3) < 0, k, 1), k)
+        return end(lambda t, y, k: jnp.where(below_one(y), k, 1), k)
 
     assert_allclose(jax.vmap(jax.grad(solved))(jnp.array([2, 0.25])), [np.nan, 2], rtol=1e-5)
 

@@ -96,7 +96,7 @@ class _Outset(NamedTuple):
 
     at_zero: Array  # whether it is leaving a zero
     side: Array  # towards which side, if that is known
-    left: Array  # the first sample on that side
+    left: Array  # the first sample at which it has clearly left
     zeros: Array  # at each sample, the value that counts as zero
     nudge: Array  # makes a zero count as that side
     due: Array  # ±1 if it rises or falls here
@@ -177,7 +177,9 @@ def _closer_look(
 
     # Until such an entry has clearly left its zero, its first value stands for that zero.
     numbers = np.arange(len(THETAS), dtype=np.int32)[:, None]
-    left = jnp.where(leapt, 0, _first_row((side[None] * values > 0) & (numbers > 0)))
+    # A narrow peak is over before the first sample, so far out on the other side counts too.
+    far = jnp.abs(values) > (4 * jnp.abs(first) + rounding + samples.tolerance)[None]
+    left = jnp.where(leapt, 0, _first_row(((side[None] * values > 0) | far) & (numbers > 0)))
     stands_in = starts_at_zero[None] & (numbers < jnp.where(side == 0, 1, left)[None])
     zeros = jnp.where(stands_in, first[None], 0)
     nudge = jnp.where(from_zero, side * floor, 0)
