@@ -87,7 +87,7 @@ def _copy(root: Any) -> Hashable:
             return _key(value), each(read, depth)
         if isinstance(value, np.ndarray):
             return value.shape, value.dtype, hash(value.tobytes())
-        if isinstance(value, MutableMapping):
+        if isinstance(value, MutableMapping | types.MappingProxyType):
             return tuple(value), each(value.values(), depth)
         if isinstance(value, MutableSequence | MutableSet):
             return each(value, depth)
@@ -128,7 +128,11 @@ def _is_frozen(value: Any) -> bool:
 
 
 def _key(value: Any) -> Hashable:
-    return _Same(value) if type(value).__hash__ is None else value
+    try:
+        hash(value)
+    except TypeError:  # Its class may have a hash, and it may still hold something that has none.
+        return _Same(value)
+    return value
 
 
 def cached_if_unchanging(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -27,7 +27,7 @@ def with_rule(slope):
 
 
 def coarse(x):
-    return lax.reduce_precision(x, 5, 5)
+    return lax.nextafter(x, 2 * x)
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,8 @@ def coarse(x):
         (lambda t, y: jnp.convolve(jnp.sort(y), jax.nn.gelu(y), "same") * jnp.floor(t), []),
         (lambda t, y: jnp.einsum("i,j->j", y, jax.nn.softmax(y)).at[1].add(t), []),
         (lambda t, y: with_rule(1)(y) + lax.stop_gradient(coarse(y)) + coarse(jnp.ones(3)), []),
-        (lambda t, y: jax.checkpoint(coarse)(y), ["reduce_precision"]),
-        (lambda t, y: lax.fori_loop(0, 99, lambda _, y: coarse(y), y), ["reduce_precision"]),
+        (lambda t, y: jax.checkpoint(coarse)(y), ["nextafter"]),
+        (lambda t, y: lax.fori_loop(0, 99, lambda _, y: coarse(y), y), ["nextafter"]),
         (lambda t, y: y * lax.bitcast_convert_type(t, jnp.int32), ["bitcast_convert_type"]),
         (lambda t, y: y[jnp.argsort(y)], ["sort"]),
     ],

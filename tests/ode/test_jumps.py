@@ -16,7 +16,7 @@ AMOUNTS = np.array([1.0, 50, 2, 3, 50, 0.5, 50])
 RATES = np.array([1.5, 0.3])
 
 
-def dosed(rates, times, amounts, ts=TS, **options):
+def dosed(rates, times, amounts, ts=TS, t0=None, **options):
     """Doses enter the gut, pass to the blood and are cleared."""
 
     def f(t, y, k):
@@ -24,7 +24,7 @@ def dosed(rates, times, amounts, ts=TS, **options):
 
     doses = jc.Jumps(times, lambda t, y, k, i: y.at[0].add(jnp.asarray(amounts)[i]))
     options = options or {"rtol": 1e-8, "atol": 1e-10}
-    return jc.solve(f, jnp.zeros(2), ts, rates, events=doses, **options)
+    return jc.solve(f, jnp.zeros(2), ts, rates, t0=t0, events=doses, **options)
 
 
 def exact(rates, times, amounts, ts=TS):
@@ -45,7 +45,7 @@ def test_values_records_and_gradient(options):
         ys, pullback = jax.vjp(function, RATES, TIMES, AMOUNTS, TS)
         return jnp.concatenate([ys.ravel(), *pullback(jnp.cos(np.arange(10.0)).reshape(5, 2))])
 
-    got = jax.jit(lambda: both(lambda *inputs: dosed(*inputs, **options).ys))()
+    got = jax.jit(lambda: both(lambda *inputs: dosed(*inputs, inputs[3][0], **options).ys))()
     assert_allclose(got, both(exact), rtol=1e-5, atol=1e-6)
 
 
