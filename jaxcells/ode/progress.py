@@ -1,14 +1,18 @@
 """A progress bar for the forward pass."""
 
+from typing import TYPE_CHECKING
+
 import jax
 import jax.numpy as jnp
 from jax import Array
-from tqdm.auto import tqdm
 
 from jaxcells._jax.unvmap import unvmap_max
 from jaxcells.ode.problem import Problem
 
-_OPEN: list[tqdm] = []  # the bar of the solve that is running
+if TYPE_CHECKING:
+    from tqdm.auto import tqdm
+
+_OPEN: list["tqdm"] = []  # the bar of the solve that is running
 
 
 def show_progress(
@@ -27,6 +31,8 @@ def show_progress(
 
 
 def _update(percent: Array, first: Array, last: Array) -> None:
+    from tqdm.auto import tqdm  # Only here, since in a notebook its import may warn.
+
     if first or not _OPEN:
         _OPEN[:] = [tqdm(total=100, desc="solve", unit="%")]
     _OPEN[0].update(int(percent) - _OPEN[0].n)

@@ -18,7 +18,7 @@ PARAMS = {
 
 def exact(weights):
     """The loss for y' = y @ kernel + bias, where `weights` is the kernel above the bias."""
-    y = np.append(Y0, 1) @ expm(np.pad(weights, ((0, 0), (0, 1))))
+    y = np.append(Y0.astype(float), 1) @ expm(np.pad(weights, ((0, 0), (0, 1))))
     return np.sum(y[:2] ** 2)
 
 
