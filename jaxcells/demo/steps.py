@@ -35,7 +35,7 @@ def count_steps(params: Params, recordings: Recordings, **solve_options: Any) ->
     """Solve every frame with these keywords of `solve`, and add up its `stats`."""
     hs, stats = _solve(params["field"], recordings.frames, tuple(solve_options.items()))
     real = recordings.real
-    accepted, rejected = (int(np.asarray(count)[real].sum()) for count in stats)
+    accepted, rejected = (int(np.asarray(count)[real].sum()) for count in stats[:2])
     return Work(accepted, rejected, np.where(real[..., None], hs, 0))
 
 
