@@ -138,8 +138,7 @@ class Driver:
 
     def last_result(self, problem: Problem, values: Values, report: Report) -> Array:
         """The elapsed time of the last save or record that was reached; −1 if there is none."""
-        reached = (problem.saves <= report.elapsed) & (report.accepted > 0)
-        last = jnp.where(reached, problem.saves, -1).max()
+        last = jnp.where(report.reaches(problem.saves), problem.saves, -1).max()
         return jnp.maximum(last, values.saved[-1][:-1, 0].max(initial=0)) if self.events else last
 
     def advance(

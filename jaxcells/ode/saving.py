@@ -29,7 +29,7 @@ class Saver:
 
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
         """The solution at each of `problem.saves`, and whether it was reached."""
-        return values.y[None], (problem.saves <= report.elapsed) & (report.accepted > 0)
+        return values.y[None], report.reaches(problem.saves)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Segments(Saver):
         return [Entry(row(saves, jnp.minimum(slot, len(saves) - 1)) <= taken.end, slot, segment)]
 
     def outputs(self, problem: Problem, values: Values, report: Report) -> tuple[Array, Array]:
-        reached, rows = super().outputs(problem, values, report)[1], values.saved[0]
+        reached, rows = report.reaches(problem.saves), values.saved[0]
         saves = _read_at(problem)
         if is_early := saves is not problem.saves:
             saves += tangent_of(problem.saves)

@@ -100,6 +100,10 @@ class Report(NamedTuple):
         """The `Status` of the reason."""
         return self.reason % 10
 
+    def reaches(self, elapsed: Array) -> Array:
+        """Whether an accepted step has come as far as each of these elapsed times."""
+        return (elapsed <= self.elapsed) & (self.accepted > 0)
+
 
 class Cause(NamedTuple):
     """What the advice on a failure depends on."""

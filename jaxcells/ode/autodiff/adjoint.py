@@ -90,7 +90,7 @@ def _forward(driver: Driver, marked: Any) -> tuple[Any, Any]:
     values, report, _ = solve_with_probe(driver, prepared, [flags])
     check_switches(driver, [flags])
     forward = _Forward(problem, values.saved[0], dense.starts(values.saved[0], report.accepted))
-    reached = (problem.saves <= report.elapsed) & (report.accepted > 0)
+    reached = report.reaches(problem.saves)
     ys = jax.vmap(forward.at)(jnp.where(reached, problem.saves, 0))
     result = Result(ys, reached, report, Values(values.y, []))
     return result, (forward, report, perturbed)
@@ -304,7 +304,7 @@ def _backward(driver: Driver, residuals: Any, cotangents: Any) -> tuple[PyTree]:
             for i, value in enumerate(problem.constants)
         ),
     )
-    any_reached = (problem.saves[0] <= report.elapsed) & (report.accepted > 0)
+    any_reached = report.reaches(problem.saves[0])
     return (select(any_reached, gradient, jax.tree.map(jnp.zeros_like, gradient)),)
 
 

@@ -1,5 +1,6 @@
 """The errors of a step that the method's own estimate does not see."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -67,12 +68,9 @@ def defects(
     assert step.solve is not None
     solve = step.solve
 
-    def curve(theta: Array) -> Array:
-        return dense.polynomial(y, step.increment, list(step.dense), theta)
-
     def at(theta: Array) -> tuple[Array, Array]:
         theta = theta + lag / jax.lax.stop_gradient(h)
-        value, slope = jax.jvp(curve, (theta,), (jnp.ones_like(theta),))
+        value, slope = _on_polynomial(y, step, theta)
         return solve(system.rhs(t + theta * h, value), -gamma * slope), value
 
     found, values = jax.lax.map(at, jnp.array([0.3, 0.8], h.dtype))
@@ -92,13 +90,10 @@ def of_forcing(problem: Problem, system: System, taken: Taken, gamma: float) -> 
     )
     h, magnitude = problem.direction * (end - start), jnp.maximum(abs(y), abs(y + step.increment))
 
-    def curve(theta: Array) -> Array:
-        return dense.polynomial(y, step.increment, list(step.dense), theta)
-
     def look(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         save = row(problem.saves, jnp.minimum(carry[0], len(problem.saves) - 1))
         theta = (save - start) / (end - start)
-        value, slope = jax.jvp(curve, (theta,), (jnp.ones_like(theta),))
+        value, slope = _on_polynomial(y, step, theta)
         f, solve = system.rhs(problem.time(save), value), taken.step.solve
         defect = (h * f - slope) / 4 if solve is None else solve(f, -gamma * slope)
         size = problem.error_size(jax.lax.stop_gradient(defect), jnp.maximum(magnitude, abs(value)))
@@ -133,3 +128,9 @@ def lost_increment(system: System, t: Array, y: Array, step: Step, atol: Array |
     near, far = jax.lax.map(lambda y: system.rhs(t, y), jnp.stack([y, y + delta * u]))
     lost = jnp.abs(u) * (jnp.abs(u / step.solve((near - far) / delta, u)) - 2)
     return jnp.where(lost > 0, lost, 0)
+
+
+def _on_polynomial(y: Array, step: Step, theta: Array) -> tuple[Array, Array]:
+    """The state at the fraction `theta` of a step from `y`, and its slope in `theta`."""
+    curve = functools.partial(dense.polynomial, y, step.increment, list(step.dense))
+    return jax.jvp(curve, (theta,), (jnp.ones_like(theta),))
