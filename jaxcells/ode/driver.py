@@ -206,8 +206,10 @@ class Driver:
 
         def start(problem: Problem) -> tuple[Point, Array]:
             point = self.first_point(problem, probe is not None or tape is not None)
-            slope = system_from(self.equation, problem, point.elapsed).rhs(problem.origin, point.y)
-            return point._replace(state=self.method.first_state(slope, unbroken)), slope
+            system = system_from(self.equation, problem, point.elapsed)
+            slope = system.rhs(problem.origin, point.y)
+            state = self.method.first_state(system, problem.origin, point.y, slope, unbroken)
+            return point._replace(state=state), slope
 
         point, slope = start(problem)
         finite = jnp.isfinite(problem.y0 if self.in_lockstep else problem.y0 + 0 * slope).all()
@@ -233,7 +235,8 @@ class Driver:
         index = carry.attempts if self.in_lockstep else controller.accepted
         start, which = point.elapsed, self.next_breakpoint(problem, point, index)
         limit = row(problem.breakpoints, which)
-        size = tape.rounded(controller.size) if tape else controller.size
+        size = self.method.bounded(point.state, controller.size)
+        size = tape.rounded(size) if tape else size
         end = limit if self.in_lockstep else adaptive.end(start, size, limit)
         choice = self.method.choose(point.state, end - start)
 
@@ -245,7 +248,7 @@ class Driver:
             taken = self.advance(problem, point, end, own_limit, Choices(choice))
             found, of_jacobian, slides = self._errors(problem, taken)
             entries = self.entries(problem, index, taken) if carry.probed else []
-            taken = taken._replace(step=taken.step._replace(solve=None))
+            taken = taken._replace(step=taken.step._replace(solve=None, secant=None))
             return (taken.after, found, [entry.value for entry in entries]), (
                 taken,
                 of_jacobian,

@@ -129,7 +129,7 @@ def test_a_method_keeps_a_state_and_its_choices_are_replayed():
 
         order, error_order, dense_rows, implicit, chooses = 1, 2, 1, False, True
 
-        def first_state(self, slope, unbroken):
+        def first_state(self, system, t, y, slope, unbroken):
             return jnp.zeros(())
 
         def choose(self, state, size):

@@ -15,6 +15,13 @@ from jaxcells.ode.system import StageSolver, System
 MethodState: TypeAlias = PyTree
 
 
+class Secant(NamedTuple):
+    """A direction in which f is about as stiff as in any, and what ∂f/∂y makes of it."""
+
+    direction: Array
+    image: Array
+
+
 class Step(NamedTuple):
     """One step from y. For θ in [0, 1], y(θ) = y + θ (increment + (1 − θ) Σ θᵐ dense[m])."""
 
@@ -24,6 +31,7 @@ class Step(NamedTuple):
     evaluations: Array | int  # of f, in the stages
     state: MethodState = None
     solve: StageSolver | None = None  # `system.solver` at the scale hγ, from an implicit method
+    secant: Secant | None = None  # from an explicit method that `Auto` may have to leave
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +45,15 @@ class Method(ABC):
     gamma: ClassVar[float] = 0.0  # the scale of an implicit method's matrix is hγ
     chooses: ClassVar[bool] = False  # whether `choose` gives anything
 
-    def first_state(self, slope: Array, unbroken: bool) -> MethodState:
-        """That at the start, where f is `slope`. If `unbroken`, f goes on from step to step."""
+    def first_state(
+        self, system: System, t: Array, y: Array, slope: Array, unbroken: bool
+    ) -> MethodState:
+        """That at `(t, y)`, where f is `slope`. If `unbroken`, f goes on from step to step."""
         return None
+
+    def bounded(self, state: MethodState, size: Array) -> Array:
+        """The size of the next step, if the error allows this one."""
+        return size
 
     def choose(self, state: MethodState, size: Array) -> Array | None:
         """An int32 that decides how to take a step of this size, such as its number of stages.

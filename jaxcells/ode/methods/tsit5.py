@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcells.ode.methods.base import Method, MethodState, Step, combine
+from jaxcells.ode.methods.base import Method, MethodState, Secant, Step, combine
 from jaxcells.ode.system import System
 
 _A = (
@@ -77,7 +77,9 @@ class Tsit5(Method):
     dense_rows = 3
     implicit = False
 
-    def first_state(self, slope: Array, unbroken: bool) -> MethodState:
+    def first_state(
+        self, system: System, t: Array, y: Array, slope: Array, unbroken: bool
+    ) -> MethodState:
         """f at the start of the next step, since first is same as last."""
         return slope if unbroken else None
 
@@ -90,4 +92,6 @@ class Tsit5(Method):
             stages.append(system.rhs(t + c * h, y + increment))
         dense = h * jnp.stack([combine(row, stages) for row in _DENSE])
         evaluations, state = (7, None) if state is None else (6, stages[-1])
-        return Step(increment, h * combine(_ERROR, stages), dense, evaluations, state)
+        # The last two stages are at the same time (Hairer and Wanner, IV.2).
+        secant = Secant(increment - h * combine(_A[-2], stages), stages[-1] - stages[-2])
+        return Step(increment, h * combine(_ERROR, stages), dense, evaluations, state, None, secant)
