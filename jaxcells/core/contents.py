@@ -11,10 +11,10 @@ import weakref
 from collections.abc import (
     Callable,
     Hashable,
-    Iterable,
     MutableMapping,
     MutableSequence,
     MutableSet,
+    Sequence,
 )
 from typing import Any
 
@@ -70,35 +70,18 @@ def ignore_changes(value: Any, before: Hashable) -> None:
 def _copy(root: Any) -> Hashable:
     seen: dict[int, tuple[int, Any]] = {}
 
-    def each(values: Iterable[Any], depth: int) -> tuple[Hashable, ...]:
-        return tuple([item if type(item) in _PLAIN else copy(item, depth + 1) for item in values])
-
     def copy(value: Any, depth: int) -> Hashable:
-        if isinstance(value, jax.Array) or depth > _DEEPEST:
-            return _Same(value)
         if id(value) in seen:
             return _Same, seen[id(value)][0]
-        if (read := _read_by(value)) is not None and not read:
-            return _key(value)
-        if isinstance(value, tuple):
-            return each(value, depth)
-        seen[id(value)] = len(seen), value
-        if read is not None:
-            return _key(value), each(read, depth)
-        if isinstance(value, np.ndarray):
-            return value.shape, value.dtype, hash(value.tobytes())
-        if isinstance(value, MutableMapping | types.MappingProxyType):
-            return tuple(value), each(value.values(), depth)
-        if isinstance(value, MutableSequence | MutableSet):
-            return each(value, depth)
-        if isinstance(value, functools.partial):
-            return each((value.func, value.args, value.keywords), depth)
-        if isinstance(value, types.MethodType):
-            return each((value.__func__, value.__self__), depth)
-        attributes = object.__getstate__(value)
-        if _is_frozen(value) and isinstance(attributes, dict):
-            attributes = tuple(attributes.items())
-        return each((type(value), attributes), depth), None if attributes else _key(value)
+        if depth > _DEEPEST or issubclass(type(value), (jax.Array, jax.core.Tracer)):
+            return _Same(value)
+        try:
+            head, parts, changes = _opened(value)
+        except Exception:  # A global may lead to any object, such as a closed database.
+            head, parts, changes = _Same(value), (), True
+        if changes:
+            seen[id(value)] = len(seen), value
+        return head, *[part if type(part) in _PLAIN else copy(part, depth + 1) for part in parts]
 
     copied = copy(root, 0)
     if not (seen and all(_is_frozen(each) for _, each in seen.values())):
@@ -108,18 +91,47 @@ def _copy(root: Any) -> Hashable:
     return None
 
 
-def _read_by(value: object) -> list[object] | None:
+def _opened(value: Any) -> tuple[Hashable, Sequence[object], bool]:
+    """What identifies `value`, what it holds, and whether it can come to hold anything else.
+
+    The parts are listed before any is looked into, since that may import a module or fill a cache.
+    Only types are tested, as `isinstance` would wake a lazy object.
+    """
+    kind = type(value)
+    if (read := _read_by(value)) is not None:
+        return _key(value), read, bool(read)
+    if issubclass(kind, tuple):
+        return None, value, False
+    if issubclass(kind, np.ndarray):
+        mask = [np.ma.getmask(value)] if issubclass(kind, np.ma.MaskedArray) else []
+        return (value.shape, value.dtype, hash(np.asarray(value).tobytes())), mask, True
+    if issubclass(kind, MutableMapping | types.MappingProxyType):
+        return tuple(value), list(value.values()), True
+    if issubclass(kind, MutableSequence | MutableSet):
+        return None, list(value), True
+    if issubclass(kind, functools.partial):
+        return None, (value.func, value.args, value.keywords), True
+    if kind is types.MethodType:
+        return None, (value.__func__, value.__self__), True
+    attributes = object.__getstate__(value)
+    if _is_frozen(value) and isinstance(attributes, dict):
+        attributes = tuple(attributes.items())
+    return None if attributes else _key(value), (kind, attributes), True
+
+
+def _read_by(value: Any) -> list[object] | None:
     """What a piece of code can read that a user may change; None if `value` is data."""
-    if isinstance(value, type):
+    kind = type(value)
+    if issubclass(kind, type):
         return read_by_class(value)
-    if isinstance(value, types.FunctionType):
+    if kind is types.FunctionType:
         return read_by_function(value)
-    if isinstance(value, types.ModuleType | types.CodeType):
+    if issubclass(kind, types.ModuleType | types.CodeType):
         return []
-    if isinstance(value, functools.partial):
+    if issubclass(kind, functools.partial):
         return None
-    of_jax = type(value).__module__.startswith(("jax.", "jaxlib."))
-    return wrapped_by(value) if of_jax or isinstance(value, _DESCRIPTORS) else None
+    of_jax = kind.__module__.startswith(("jax.", "jaxlib."))
+    return wrapped_by(value) if of_jax or issubclass(kind, _DESCRIPTORS) else None
 
 
 def _is_frozen(value: Any) -> bool:

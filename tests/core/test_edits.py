@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import sys
 import types
+from collections import UserDict
 
 import jax
 import jax.numpy as jnp
@@ -134,3 +135,21 @@ def test_a_cell_that_logs_while_it_is_traced_is_traced_once():
 def test_nothing_is_searched_in_a_model_of_the_librarys_own():
     dense = jc.Dense(1, 1, activation=jax.nn.gelu, init_weight=jax.nn.initializers.normal())
     assert contents(jc.Chain(jc.Recurrence(jc.LSTMCell(1, 1)), jax.nn.relu, dense)) is None
+
+
+def test_a_layer_may_reach_objects_that_change_or_raise_when_they_are_read():
+    class Lazy(UserDict):
+        def values(self):
+            registry[len(registry)] = None
+            return []
+
+    class Closed(UserDict):
+        def values(self):
+            raise ValueError("closed")
+
+    registry = {"lazy": Lazy(), "closed": Closed(), "masked": np.ma.masked, "gain": 2.0}
+    layer = jc.Chain(jc.LayerNorm(2), lambda x: registry["gain"] * x)
+    params, state = jc.setup(jax.random.key(0), layer)
+    for registry["gain"] in (2.0, 3.0):
+        y, _ = layer(params, state, jnp.array([-5.0, 5.0]))
+        np.testing.assert_allclose(y, [-registry["gain"], registry["gain"]], rtol=1e-5)
