@@ -50,6 +50,7 @@ from jaxcells.linalg.jacobian import jacobian
 from jaxcells.linalg.kron import kron_matvec
 from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.events.declared import Event, Jumps
+from jaxcells.ode.methods.rock4 import ROCK4
 from jaxcells.ode.methods.rodas4 import Rodas4
 from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.methods.rosenbrock23 import Rosenbrock23
@@ -66,6 +67,7 @@ __all__ = [
     "CTRNN",
     "GRUODE",
     "LTC",
+    "ROCK4",
     "AntisymmetricRNNCell",
     "Bidirectional",
     "CDECell",

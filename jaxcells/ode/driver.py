@@ -269,6 +269,7 @@ class Driver:
 
         finite = jnp.isfinite(taken.before.y + taken.step.increment).all()
         if not isinstance(self.control, Adaptive):
+            finite &= taken.step.unstable is None or ~taken.step.unstable
             sizes = Errors(jnp.where(finite, 0, jnp.inf), None, None)
         if taken.search is not None:
             finite &= taken.search.finite

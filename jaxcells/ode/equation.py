@@ -59,7 +59,9 @@ class Equation:
         given = self.jacobian and functools.partial(
             self.jacobian, constants, rules=self._rules(self.jacobian, slopes.FINITE)
         )
-        return _system(rhs, tame, given, self.sparsity)
+        traits = self.rhs.traits
+        smooth = None if "y" in traits.one_way | traits.own_rule else tame
+        return _system(rhs, tame, given, self.sparsity)._replace(smooth=smooth)
 
     def bind_forced(self, constants: Sequence[Array], forced: Array) -> System:
         """The system with the modes of its switches overruled."""

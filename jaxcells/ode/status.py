@@ -141,8 +141,8 @@ _ADVICE = {
     "finite, or the index is above 1. Check y0, or differentiate the constraints.",
     Reason.NO_RESTART: "f jumps here, and Newton's method found no solution of the algebraic "
     "equations of mass_matrix after the jump. Check that they have one, or make the jump a ramp.",
-    Reason.FIXED_STEP: "a later step gave NaN or infinity. Raise fixed_steps, or leave it out to "
-    "let the solver choose the steps.",
+    Reason.FIXED_STEP: "a later step was unstable, or gave NaN or infinity. Raise fixed_steps, or "
+    "leave it out to let the solver choose the steps.",
     Reason.BAD_EFFECT: "an effect gave NaN or infinity, or a state for which the algebraic "
     "equations have no solution. Check the effects and args.",
     Reason.SLIDING: "the solution slides along a switch in f, since both sides push towards it, "

@@ -19,6 +19,17 @@ class System(NamedTuple):
     jacobian: Callable[[Array, Array], Any]  # ∂f/∂y, as one of `linalg.structured`
     with_dfdt: Callable[[Array, Array], tuple[Array, Array]]  # f and ∂f/∂t
     mass: Mass | None = None
+    smooth: Callable[[Array, Array], Array] | None = None  # f, if forward mode gives its true slope
+
+    def along(self, t: Array, y: Array, direction: Array) -> Array:
+        """∂f/∂y times a direction of length 1: by forward mode, or else by a difference of f."""
+        if (smooth := self.smooth) is not None:
+            return jax.jvp(lambda y: smooth(t, y), (y,), (direction,))[1]
+        size = jnp.abs(y).sum() * jnp.abs(direction).mean()
+        delta = jnp.finfo(y.dtype).eps ** 0.5 * jnp.where(size > 0, size, 1)
+        near, far = jax.lax.map(lambda y: self.rhs(t, y), jnp.stack([y, y + delta * direction]))
+        # An entry may have been moved out of the domain of f.
+        return jnp.where(jnp.isfinite(far), far - near, 0) / delta
 
     def solver(self, t: Array, y: Array, scale: Array, zeros: Array | None = None) -> StageSolver:
         """Return `(a, b) ↦ (M − scale·J)⁻¹ (scale·a + M b)`, with J taken at `(t, y)`.
@@ -43,7 +54,8 @@ class System(NamedTuple):
         def held(function: Callable[[Array, Array], Any]) -> Callable[[Array, Array], Any]:
             return lambda t, y: function(t + jax.lax.stop_gradient(jnp.clip(t, low, high) - t), y)
 
-        return System(held(self.rhs), held(self.jacobian), held(self.with_dfdt), self.mass)
+        smooth = self.smooth and held(self.smooth)
+        return System(held(self.rhs), held(self.jacobian), held(self.with_dfdt), self.mass, smooth)
 
 
 def and_dfdt(rhs: Callable[[Array, Array], Array], t: Array, y: Array) -> tuple[Array, Array]:

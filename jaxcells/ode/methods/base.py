@@ -32,6 +32,7 @@ class Step(NamedTuple):
     state: MethodState = None
     solve: StageSolver | None = None  # `system.solver` at the scale hγ, from an implicit method
     secant: Secant | None = None  # from an explicit method that `Auto` may have to leave
+    unstable: Array | None = None  # whether it is known to be; that fails a fixed step
 
 
 @dataclasses.dataclass(frozen=True)
