@@ -50,6 +50,9 @@ from jaxcells.linalg.jacobian import jacobian
 from jaxcells.linalg.kron import kron_matvec
 from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.events.declared import Event, Jumps
+from jaxcells.ode.methods.classical import RK4, Euler
+from jaxcells.ode.methods.dop853 import DOP853
+from jaxcells.ode.methods.dopri5 import Dopri5
 from jaxcells.ode.methods.rock4 import ROCK4
 from jaxcells.ode.methods.rodas4 import Rodas4
 from jaxcells.ode.methods.rodas5p import Rodas5P
@@ -65,8 +68,10 @@ __version__ = "0.2.0"
 
 __all__ = [
     "CTRNN",
+    "DOP853",
     "GRUODE",
     "LTC",
+    "RK4",
     "ROCK4",
     "AntisymmetricRNNCell",
     "Bidirectional",
@@ -79,7 +84,9 @@ __all__ = [
     "ConvLSTMCell",
     "DeltaNetCell",
     "Dense",
+    "Dopri5",
     "Dropout",
+    "Euler",
     "Event",
     "Field",
     "GRUCell",

@@ -56,6 +56,8 @@ def velocity(segment: Array, elapsed: Array, size: int) -> Array:
 
 def polynomial(y: Array, increment: Array, coefficients: list[Array], theta: Array) -> Array:
     """The state at the fraction `theta` of a step; see `Step`."""
+    if not coefficients:
+        return y + theta * increment
     inner = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         inner = coefficient + theta * inner

@@ -163,7 +163,8 @@ class Driver:
         end = jnp.where(lands, limit, end)
 
         h = problem.direction * (end - start)
-        step = self.method.step(system, t, h, point.y, point.state, choices.method)
+        take = self.method.step if isinstance(self.saver, Segments) else self.method.bare_step
+        step = take(system, t, h, point.y, point.state, choices.method)
         after = point._replace(elapsed=end, y=point.y + step.increment, state=step.state)
         taken = Taken(point, after, step, end)
         if self.events:
@@ -343,7 +344,7 @@ class Driver:
     def _errors(self, problem: Problem, taken: Taken) -> tuple[Errors, Array | None, Array | None]:
         """A step's errors; that of its Jacobian; and whether it slides along a switch."""
         equation, method, saver = self.equation, self.method, self.saver
-        found = Errors(taken.step.error, taken.before.y + taken.step.increment, None)
+        found = errors.of_method(taken)
         if not isinstance(self.control, Adaptive):
             return found, None, None
         system, of_jacobian = system_from(equation, problem, taken.before.elapsed), None

@@ -81,6 +81,11 @@ class Options:
                 f"solve: {method!r} is explicit and cannot take a mass_matrix. "
                 "Use Rosenbrock23(), Rodas4() or Rodas5P()."
             )
+        if self.fixed_steps is None and not method.adaptive:
+            raise ValueError(
+                f"solve: got {method!r}, which has no error estimate, without fixed_steps; "
+                "expected fixed_steps=n, or an adaptive method such as Tsit5()."
+            )
         for pair in _EXCLUSIVE:
             if all(getattr(self, name) is not None for name in pair):
                 raise ValueError(

@@ -13,6 +13,7 @@ from jaxcells._jax.meshes import with_auto_axes
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import options
+from jaxcells.ode.methods.base import Method
 from jaxcells.ode.options import Options
 from jaxcells.ode.settling.derivative import Outcome, settle
 from jaxcells.ode.settling.flow import Flow
@@ -110,6 +111,11 @@ def _options(given: dict[str, PyTree]) -> Options:
         if name not in DEFAULTS:
             expected = ", ".join(name for name in DEFAULTS if name not in _REFUSED)
             raise TypeError(f"steady_state: got {name}; expected one of {expected}.")
+    if isinstance(method := given.get("method"), Method) and not method.adaptive:
+        raise ValueError(
+            f"steady_state: got {method!r}, which needs fixed_steps; expected an adaptive method "
+            f"such as Tsit5(), since {_REFUSED['fixed_steps']}."
+        )
     return Options(**DEFAULTS | given)
 
 

@@ -15,6 +15,7 @@ from jax import Array
 from jaxcells.core.placement import common_dtype, real_dtype, widened
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
+from jaxcells.ode.methods.tsit5 import Tsit5
 from jaxcells.ode.options import atol_vector
 from jaxcells.ode.solve import solve
 from jaxcells.testing.compare import CheckFailed
@@ -101,10 +102,14 @@ class Solves:
     def _atol_tree(self, atol: Any) -> PyTree:
         return jax.tree.map(jnp.real, self.layout.unravel(jnp.asarray(atol)))
 
+    def _adaptive(self) -> dict[str, PyTree]:
+        """The options, with a method that can do without `fixed_steps`."""
+        return self.options | ({} if self.option("method").adaptive else {"method": Tsit5()})
+
     def _traced_reference(self, amounts: Array, stops: Array, rtol: Array, atol: Array) -> Array:
         dropped = ["jac", "fixed_steps", "dt0", "adjoint"]
         dropped += ["method"] * self.option("method").implicit
-        options = {name: value for name, value in self.options.items() if name not in dropped}
+        options = {name: value for name, value in self._adaptive().items() if name not in dropped}
         options |= {
             "rtol": rtol,
             "atol": self._atol_tree(atol),
@@ -220,7 +225,7 @@ class Solves:
 
         The result takes a factor for the tolerances, and which of the added times are stops.
         """
-        options = self.options | dict.fromkeys(["fixed_steps", "adjoint", "jac"])
+        options = self._adaptive() | dict.fromkeys(["fixed_steps", "adjoint", "jac"])
         options["max_steps"] = max(_MAX_STEPS, self.option("max_steps"))
 
         @quick_jit

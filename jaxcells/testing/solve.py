@@ -212,7 +212,8 @@ def _blame(
         return "adjoint: the default derivative is right. Leave adjoint out."
     variant, every = solves.variants(index), np.ones(len(solves.added), bool)
     if (steps := solves.option("fixed_steps")) and cures(variant(1e-3, every)[solves.saves]):
-        return f"fixed_steps: {steps} is too few. Raise it, or leave it out for adaptive steps."
+        other = "for adaptive steps" if solves.option("method").adaptive else "and use Tsit5()"
+        return f"fixed_steps: {steps} is too few. Raise it, or leave it out {other}."
 
     def excess(got: np.ndarray) -> np.ndarray:
         return np.nan_to_num(expected.excess(got), posinf=0).max(1)

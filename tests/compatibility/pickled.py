@@ -54,6 +54,8 @@ ODERNNCell(GRUCell(2, 3), jnp.sin, method=Rodas5P(), fixed_steps=2, mass_matrix=
 ODERNNCell(LSTMCell(2, 3), jnp.sin, update_first=True, method=Tsit5(), fixed_steps=2)
 CDECell(2, 3, Dense(3, 6, activation=jnp.tanh), kind="linear", method=Tsit5(), fixed_steps=4)
 NeuralODE(Dense(2, 2), ts=(0, 0.5, 1), method=Tsit5(), rtol=1e-6, adjoint=InterpolatingAdjoint())
+Chain(*(NeuralODE(Dense(2, 2), method=m, fixed_steps=1) \
+for m in (DOP853(), Dopri5(), RK4(), Euler())))
 LSTMCell(2, 3, activation=jax.nn.relu)
 ConvLSTMCell((3, 2), 2, 2, gate_activation=jax.nn.hard_sigmoid)
 ConvGRUCell((3, 2), 2, 2, activation=jnp.sin)

@@ -26,13 +26,6 @@ def solve_with_probe(
 
     The tape gets the sensitivities to `kept` entries: none, or all that have a probe.
     """
-    degree, in_time = driver.method.dense_rows + 1, sum(each.breakpoints for each in perturbed)
-    if in_time > degree:
-        raise ValueError(
-            f"solve: got a derivative of order {in_time} in ts or stops; expected at most "
-            f"{degree}, the order of the dense output of {driver.method!r}. Use a method of "
-            "higher order, or fixed_steps."
-        )
     equation = differentiated(driver, perturbed).equation.for_probe()
     if len(perturbed) > 1 and not driver.method.implicit:  # See `events.kinks`.
         equation = dataclasses.replace(equation, moving=equation.moving | {KINKS})
@@ -68,6 +61,7 @@ def to_higher_order(driver: Driver) -> Driver:
 
 def check_switches(driver: Driver, perturbed: Sequence[Problem]) -> None:
     """Refuse these derivatives if f may switch where the solve cannot see it."""
+    _check_degree(driver, perturbed)
     flags, equation = union(perturbed), differentiated(driver, perturbed).equation
     # What happens at times that move is taken to be declared.
     declared = flags.stops is not None and flags.breakpoints
@@ -87,4 +81,18 @@ def check_switches(driver: Driver, perturbed: Sequence[Problem]) -> None:
             "cannot be followed; expected relu, abs, maximum, max, sort or where, outside any "
             "scan or while_loop. Use these in a Python loop, or a smooth function, or differences "
             "of first derivatives."
+        )
+
+
+def _check_degree(driver: Driver, perturbed: Sequence[Problem]) -> None:
+    """Refuse to differentiate a step's polynomial in time more often than its degree allows."""
+    # The time of an event moves with any input.
+    events, degree = driver.equation.has_events, driver.method.dense_rows + 1
+    in_time = sum(events or each.breakpoints for each in perturbed)
+    if in_time > degree and not driver.in_lockstep:
+        where = "through an Event" if events else "in ts or stops"
+        raise ValueError(
+            f"solve: got a derivative of order {in_time} {where}; "
+            f"expected at most {degree}, the order of the dense output of {driver.method!r}. Use "
+            "a method of higher order, or fixed_steps with no events and without dense=True."
         )

@@ -20,7 +20,7 @@ from jaxcells.ode.path import DEGREES, path_tables
 
 Irregular = Callable[[Array], Array]  # gives an array like its argument, with no pattern
 
-# A method of order 5 follows a wave in steps of about this times rtol ** (1/5) radians. With a
+# A method of order p follows a wave in steps of about this times rtol ** (1/p) radians. With a
 # faster wave the reader takes more steps than the solve that it reads, and with a slower one fewer.
 _RADIANS = 4.0
 _TAYLOR_TERMS = 12
@@ -59,8 +59,8 @@ def _of_dense_output(segments: Array, y: Array, rtol: Array, irregular: Irregula
 
     The steps were sized for the tangents too, so the wave is fast just where a tangent may be.
     """
-    angle = jnp.minimum(_RADIANS * rtol ** (1 / 5), 1).astype(y.dtype)
     rows, offset = (segments.shape[1] - dense.width(0, len(y))) // len(y), irregular(y)
+    angle = jnp.minimum(_RADIANS * rtol ** (1 / max(rows + 2, 5)), 1).astype(y.dtype)
     # Row k of `weights` has what θᵏ adds to y, to the increment and to each row of `Step.dense`.
     powers = np.arange(_TAYLOR_TERMS)
     columns = [powers == 0, powers > 0, *(-1 * (powers > m + 1) for m in range(rows))]

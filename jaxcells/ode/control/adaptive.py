@@ -121,7 +121,7 @@ class Adaptive(Control):
         return jnp.fmax(guess, smallest_size(jnp.zeros_like(guess)))
 
     def judge(self, method: Method, last: Controller, verdict: Verdict) -> tuple[Array, Controller]:
-        (error, _, within, _), alarmed, held_back = verdict.errors, last.alarmed, last.held_back
+        (error, _, within, *_), alarmed, held_back = verdict.errors, last.alarmed, last.held_back
         if within is not None:
             alarmed |= (error <= 1) & (within > DENSE_ALARM)
             error = jnp.maximum(error, jnp.where(alarmed, within, 0))
@@ -181,11 +181,24 @@ def sizes(problem: Problem, errors: Errors, y: Array, floor: Array | float = 0) 
     magnitude = jnp.maximum(jnp.maximum(jnp.abs(y), jnp.abs(errors.y)), floor)
     # Where the new state is infinite, the tolerance would be too; 0 · ∞ makes it NaN instead.
     at_end = problem.error_size(errors.end + 0 * magnitude, magnitude)
+    if errors.estimates is not None:
+        # What has been added to the method's own estimate, as at a switch, counts in full.
+        at_end = problem.error_size(errors.end - errors.estimates[0] + 0 * magnitude, magnitude)
+        at_end += _combined(*(problem.error_size(each, magnitude) for each in errors.estimates))
     if errors.within is None or errors.read is None:
         return Errors(at_end, None, None)
     magnitude = jnp.maximum(magnitude, jnp.abs(errors.read).max(0))
     within = problem.error_size(jnp.abs(errors.within).max(0), magnitude)
     return Errors(at_end, None, jnp.where(jnp.isfinite(within), within, 0))
+
+
+def _combined(fine: Array, coarse: Array) -> Array:
+    """DOP853's error, from the sizes of two estimates (Hairer, Nørsett and Wanner, II.10).
+
+    They shrink like h⁶ and h⁴, and this like h⁸. It is not linear, so a probe combines its own two.
+    """
+    both = jnp.sqrt(fine**2 + 0.01 * coarse**2)
+    return fine * (fine / jnp.where(both > 0, both, 1)) + 0 * coarse  # Overflow must not give 0.
 
 
 def _first_guess(problem: Problem, method: Method, slope: Array) -> Array:

@@ -28,6 +28,14 @@ class Errors(NamedTuple):
     y: Array | None  # the state that `end` is the error of
     within: Array | None  # of the dense output, at a few points; None if there is no need
     read: Array | None = None  # magnitudes that this error may be relative to
+    estimates: tuple[Array, Array] | None = None  # see `Step`
+
+
+def of_method(taken: Taken) -> Errors:
+    """The errors that the method itself estimates."""
+    step, y = taken.step, taken.before.y + taken.step.increment
+    within, read = (None, None) if step.within is None else (step.within[None], y[None])
+    return Errors(step.error, y, within, read, step.estimates)
 
 
 def of_dense_output(

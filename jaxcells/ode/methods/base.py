@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
@@ -13,6 +14,7 @@ from jaxcells.ode.system import StageSolver, System
 
 # What a method keeps from one step to the next. A replay has none, and gives None.
 MethodState: TypeAlias = PyTree
+Row: TypeAlias = tuple[float, ...]  # of a tableau
 
 
 class Secant(NamedTuple):
@@ -33,6 +35,9 @@ class Step(NamedTuple):
     solve: StageSolver | None = None  # `system.solver` at the scale hγ, from an implicit method
     secant: Secant | None = None  # from an explicit method that `Auto` may have to leave
     unstable: Array | None = None  # whether it is known to be; that fails a fixed step
+    # `error`, and an estimate of lower order, if the two are to be combined; see `adaptive.sizes`.
+    estimates: tuple[Array, Array] | None = None
+    within: Array | None = None  # the error of the dense output, from a method that estimates it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Method(ABC):
     error_order: ClassVar[int]  # the estimate shrinks like this power of the step size
     dense_rows: ClassVar[int]  # the number of rows in `Step.dense`
     implicit: ClassVar[bool]  # uses the Jacobian, and so can take a mass matrix
+    adaptive: ClassVar[bool] = True  # has an error estimate, and so needs no `fixed_steps`
     gamma: ClassVar[float] = 0.0  # the scale of an implicit method's matrix is hγ
     chooses: ClassVar[bool] = False  # whether `choose` gives anything
 
@@ -69,8 +75,22 @@ class Method(ABC):
     ) -> Step:
         """Step from `t` to `t + h`, where `h` may be negative or 0."""
 
+    def bare_step(
+        self, system: System, t: Array, h: Array, y: Array, state: MethodState, choice: Array | None
+    ) -> Step:
+        """`step`, for a solve that reads no dense output."""
+        return self.step(system, t, h, y, state, choice)
+
 
 def combine(weights: ArrayLike, stages: list[Array]) -> Array:
     """Σ weights[i] · stages[i], leaving out the weights that are 0."""
     terms = [float(w) * k for w, k in zip(weights, stages, strict=False) if w]  # type: ignore[arg-type]
     return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(stages[0])
+
+
+def square(rows: tuple[Row, ...]) -> np.ndarray:
+    """The matrix that has these rows below its diagonal."""
+    matrix = np.zeros((len(rows) + 1,) * 2)
+    for i, row in enumerate(rows, 1):
+        matrix[i, :i] = row
+    return matrix

@@ -1,17 +1,14 @@
 """The step that all Rosenbrock methods share."""
 
 import dataclasses
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxcells._jax import loops
-from jaxcells.ode.methods.base import Method, MethodState, Step
+from jaxcells.ode.methods.base import Method, MethodState, Row, Step, square
 from jaxcells.ode.system import System
-
-Row: TypeAlias = tuple[float, ...]
 
 
 class Tableau(NamedTuple):
@@ -50,7 +47,7 @@ class Rosenbrock(Method):
         count = len(table.c)
         f, dfdt = system.with_dfdt(t, y)
         solve, h_dfdt = system.solver(t, y, h * table.gamma, (y == 0) & (f == 0)), h * dfdt
-        parts = _square(table.A), table.gamma * _square(table.C), table.c, table.d
+        parts = square(table.A), table.gamma * square(table.C), table.c, table.d
         A, C, c, d = (jnp.asarray(part, y.dtype) for part in parts)
 
         # A loop, so that f is traced and compiled once however many stages there are.
@@ -68,10 +65,3 @@ class Rosenbrock(Method):
             for weights in (table.b, table.error, *table.dense)
         )
         return Step(increment, error, jnp.stack(dense), count, solve=solve)
-
-
-def _square(rows: tuple[Row, ...]) -> np.ndarray:
-    matrix = np.zeros((len(rows) + 1,) * 2)
-    for i, row in enumerate(rows, 1):
-        matrix[i, :i] = row
-    return matrix

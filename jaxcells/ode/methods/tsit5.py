@@ -2,12 +2,9 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxcells.ode.methods.base import Method, MethodState, Secant, Step, combine
-from jaxcells.ode.system import System
+from jaxcells.ode.methods.explicit import Explicit, Tableau
 
 _A = (
     (0.161,),
@@ -56,7 +53,7 @@ _DENSE = -np.cumsum(_POWERS.T[::-1], 0)[::-1]
 
 
 @dataclasses.dataclass(frozen=True)
-class Tsit5(Method):
+class Tsit5(Explicit):
     """An explicit Runge-Kutta method of order 5, with dense output of order 4. Not for stiffness.
 
     Tsitouras (2011), Runge-Kutta pairs of order 5(4) satisfying only the first column simplifying
@@ -74,24 +71,4 @@ class Tsit5(Method):
 
     order = 5
     error_order = 5
-    dense_rows = 3
-    implicit = False
-
-    def first_state(
-        self, system: System, t: Array, y: Array, slope: Array, unbroken: bool
-    ) -> MethodState:
-        """f at the start of the next step, since first is same as last."""
-        return slope if unbroken else None
-
-    def step(
-        self, system: System, t: Array, h: Array, y: Array, state: MethodState, choice: Array | None
-    ) -> Step:
-        stages = [system.rhs(t, y) if state is None else state]
-        for c, row in zip(_C, _A, strict=True):
-            increment = h * combine(row, stages)
-            stages.append(system.rhs(t + c * h, y + increment))
-        dense = h * jnp.stack([combine(row, stages) for row in _DENSE])
-        evaluations, state = (7, None) if state is None else (6, stages[-1])
-        # The last two stages are at the same time (Hairer and Wanner, IV.2).
-        secant = Secant(increment - h * combine(_A[-2], stages), stages[-1] - stages[-2])
-        return Step(increment, h * combine(_ERROR, stages), dense, evaluations, state, None, secant)
+    tableau = Tableau(_A, _C, _A[-1], tuple(map(tuple, _DENSE)), _ERROR)
