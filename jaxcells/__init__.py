@@ -50,6 +50,7 @@ from jaxcells.linalg.jacobian import jacobian
 from jaxcells.linalg.kron import kron_matvec
 from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.events.declared import Event, Jumps
+from jaxcells.ode.methods.auto import Auto
 from jaxcells.ode.methods.classical import RK4, Euler
 from jaxcells.ode.methods.dop853 import DOP853
 from jaxcells.ode.methods.dopri5 import Dopri5
@@ -74,6 +75,7 @@ __all__ = [
     "RK4",
     "ROCK4",
     "AntisymmetricRNNCell",
+    "Auto",
     "Bidirectional",
     "CDECell",
     "Cell",

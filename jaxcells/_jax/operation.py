@@ -5,6 +5,7 @@
 """
 
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -12,12 +13,12 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxcells._jax import kernel
 from jaxcells._jax.arguments import replaced
-from jaxcells._jax.jaxprs import equations, primitives
+from jaxcells._jax.jaxprs import bind, bodies, equations, primitives, walk
 from jaxcells._jax.values import PyTree
 
 Arrays: TypeAlias = Sequence[Array]
@@ -54,6 +55,22 @@ class Operation(ABC):
 
     def __repr__(self) -> str:
         return type(self).__name__
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plain(Operation):
+    """A function that is lowered on its own, for use within the `run` of another operation."""
+
+    function: Callable[..., Arrays]
+
+    def run(self, *args: Array) -> Arrays:
+        return self.function(*args)
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[PyTree, Arrays]:
+        raise NotImplementedError("`run` is never differentiated.")
+
+    def vmap(self, args: Arrays, axes: Axes) -> Arrays:
+        return Plain(jax.vmap(self.function, axes))(*args)
 
 
 class LinearMap(NamedTuple):
@@ -132,7 +149,22 @@ def _lower(context: Any, *args: Any, traced: _Traced, shown: Any) -> Any:
     _check_forward_mode(traced.jaxpr)
     if kernel.on_one_cpu(context) and (function := traced.operation.on_one_cpu(*context.avals_in)):
         return mlir.lower_fun(function, multiple_results=True)(context, *args)
-    return kernel.lower(context, jaxpr_as_fun(traced.jaxpr), traced.jaxpr, *args)
+    function = jaxpr_as_fun(traced.jaxpr)
+    if kernel.on_one_cpu(context) and kernel.can_mark() and not kernel.fits(traced.jaxpr):
+        function = functools.partial(_with_loops_apart, traced.jaxpr)
+    return kernel.lower(context, function, traced.jaxpr, *args)
+
+
+def _with_loops_apart(jaxpr: ClosedJaxpr, *args: Array) -> Arrays:
+    """Evaluate what is no single kernel, so that each of its outer loops can still be one."""
+
+    def apply(eqn: JaxprEqn, args: list[Array]) -> Arrays:
+        function = functools.partial(bind, eqn)
+        with eqn.ctx.manager:
+            apart = eqn.primitive.name == "while" and all(map(kernel.fits, bodies(eqn)))
+            return (Plain(function) if apart else function)(*args)
+
+    return walk(jaxpr, [*jaxpr.consts, *args], apply, lambda var: var.val)
 
 
 def _types(*args: Any, traced: _Traced, shown: Any) -> tuple[Any, Any]:

@@ -73,7 +73,7 @@ def _copy(root: Any) -> Hashable:
     def copy(value: Any, depth: int) -> Hashable:
         if id(value) in seen:
             return _Same, seen[id(value)][0]
-        if depth > _DEEPEST or issubclass(type(value), (jax.Array, jax.core.Tracer)):
+        if depth > _DEEPEST:
             return _Same(value)
         try:
             head, parts, changes = _opened(value)
@@ -98,6 +98,8 @@ def _opened(value: Any) -> tuple[Hashable, Sequence[object], bool]:
     Only types are tested, as `isinstance` would wake a lazy object.
     """
     kind = type(value)
+    if _is_jaxs(kind) and isinstance(value, jax.Array):
+        return _Same(value), (), False
     if (read := _read_by(value)) is not None:
         return _key(value), read, bool(read)
     if issubclass(kind, tuple):
@@ -130,8 +132,11 @@ def _read_by(value: Any) -> list[object] | None:
         return []
     if issubclass(kind, functools.partial):
         return None
-    of_jax = kind.__module__.startswith(("jax.", "jaxlib."))
-    return wrapped_by(value) if of_jax or issubclass(kind, _DESCRIPTORS) else None
+    return wrapped_by(value) if _is_jaxs(kind) or issubclass(kind, _DESCRIPTORS) else None
+
+
+def _is_jaxs(kind: type) -> bool:
+    return kind.__module__.startswith(("jax.", "jaxlib."))
 
 
 def _is_frozen(value: Any) -> bool:

@@ -11,16 +11,25 @@ from jaxcells.core.types import PyTree
 _COPIES = 4
 
 
+def fits(arrays: PyTree) -> bool:
+    """Whether the device has room to work on arrays of these shapes and dtypes."""
+    needed = _needed(arrays)
+    return jax.export.is_symbolic_dim(needed) or needed < 2**30 or needed <= _available()
+
+
 def check_fits(arrays: PyTree, what: str, advice: str) -> None:
-    """Require that the device has room to work on arrays of these shapes and dtypes."""
-    leaves = jax.tree.leaves(arrays)
-    needed = _COPIES * sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
-    if jax.export.is_symbolic_dim(needed) or needed < 2**30:
-        return
-    stats = jax.local_devices()[0].memory_stats() or {}
-    available = stats.get("bytes_limit") or psutil.virtual_memory().total
-    if needed > available:
+    """Require that it has."""
+    if not fits(arrays):
         raise ValueError(
-            f"solve: {what} would take {needed / 2**30:.3g} GiB; expected at most the "
-            f"{available / 2**30:.3g} GiB that the device has. {advice}"
+            f"solve: {what} would take {_needed(arrays) / 2**30:.3g} GiB; expected at most the "
+            f"{_available() / 2**30:.3g} GiB that the device has. {advice}"
         )
+
+
+def _needed(arrays: PyTree) -> int:
+    return _COPIES * sum(math.prod(a.shape) * a.dtype.itemsize for a in jax.tree.leaves(arrays))
+
+
+def _available() -> int:
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats.get("bytes_limit") or psutil.virtual_memory().total

@@ -1,6 +1,7 @@
-"""The driver: one loop that tries steps until the end or a failure.
+"""The driver: the parts of a solve, and one step by them.
 
-`advance` is one step, as the solve takes it and as its derivative takes it again.
+`advance` is that step, as the solve takes it and as its derivative takes it again. `attempt` judges
+it, and `loop` tries steps until the end or a failure.
 """
 
 import dataclasses
@@ -10,25 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells._jax.unvmap import unvmap_max, where_needed
-from jaxcells.core.placement import vary, varying_axes
+from jaxcells._jax.unvmap import where_needed
 from jaxcells.ode import algebraic
-from jaxcells.ode.autodiff.probe import Probe, Tangents
-from jaxcells.ode.autodiff.tape import Tape
-from jaxcells.ode.control import adaptive, errors
-from jaxcells.ode.control.adaptive import Adaptive, Control, Controller, Verdict
-from jaxcells.ode.control.errors import Errors
-from jaxcells.ode.control.poles import poles
+from jaxcells.ode.control.adaptive import Adaptive, Control
 from jaxcells.ode.control.shift import Shift, tangent_of, time_weights
 from jaxcells.ode.equation import Equation, system_from
 from jaxcells.ode.events import saltation
 from jaxcells.ode.events.effects import Events, next_jump
-from jaxcells.ode.indexing import put, row
+from jaxcells.ode.indexing import row
 from jaxcells.ode.methods.base import Method
-from jaxcells.ode.problem import Problem, resolved_size
-from jaxcells.ode.progress import show_progress
+from jaxcells.ode.problem import Problem
 from jaxcells.ode.saving import Landings, Saver, Segments
-from jaxcells.ode.status import Reason, Report, growth
+from jaxcells.ode.status import Report
 from jaxcells.ode.step import Choices, Entry, Point, Taken, Values
 
 # An empty span is stretched to this, so that its polynomial still has a derivative in time.
@@ -44,31 +38,37 @@ class Result(NamedTuple):
     values: Values
 
 
-class _Carry(NamedTuple):
-    point: Point  # where the last accepted step ended
-    tangents: Tangents | None  # the probe's, at that point
-    controller: Controller
-    reason: Array
-    attempts: Array  # the same for all members of a batch
-    evaluations: Array
-    peak: Array | None  # see `Problem.peak`
-    # Every attempt writes to these, at a place that later attempts overwrite unless it was
-    # accepted. That spares a select over whole buffers, also for finished members of a batch.
-    saved: list[Array]
-    probed: list[Array]  # the probe's of these, if it keeps them
-    tape: Tape | None
-
-
 @dataclasses.dataclass(frozen=True)
 class Driver:
     """All that a compiled solve depends on, other than arrays."""
 
     equation: Equation
-    method: Method
+    methods: tuple[Method, ...]  # one for each phase, in the order in which they may run
     control: Control
     saver: Saver
     events: Events | None = None
     progress: bool = False
+    stiff_cost: float = 0.0  # of a step of the last method, if it is implicit; see `control.costs`
+    phase: int = -1  # whose method takes the steps; see `phases`
+    # Whether the last phase is left out, since the Jacobians of a whole batch would not fit.
+    without_last: bool = False
+    in_turn: bool = False  # whether the members of a batch take implicit steps one after another
+
+    @property
+    def method(self) -> Method:
+        """That of this phase."""
+        return self.methods[self.phase]
+
+    @property
+    def phases(self) -> list["Driver"]:
+        """The driver of each phase that may run."""
+        count = len(self.methods) - self.without_last
+        return [dataclasses.replace(self, phase=phase) for phase in range(count)]
+
+    @property
+    def later_phases(self) -> dict[int, Method]:
+        """The methods that this one may hand over to, by their phase."""
+        return {each.phase: each.method for each in self.phases[self.phase + 1 :]}
 
     @property
     def in_lockstep(self) -> bool:
@@ -82,6 +82,12 @@ class Driver:
     def follows(self) -> bool:
         """Whether steps follow a fast transition. One that is fast enough needs a stiff method."""
         return self.method.implicit and self.equation.may_shift
+
+    def shifts(self, problem: Problem) -> bool:
+        """Whether the times of steps move with a perturbation; see `control.shift`."""
+        breaks = bool(problem.stops is not None or self.events)
+        wanted = self.follows or (breaks and self.equation.switches_after_breaks)
+        return wanted and isinstance(self.control, Adaptive)
 
     def prepare(self, problem: Problem) -> Problem:
         """The problem with its breakpoints, through which alone the steps depend on any time.
@@ -116,10 +122,8 @@ class Driver:
     def first_point(self, problem: Problem, differentiated: bool) -> Point:
         """Where the first step starts."""
         point = Point(jnp.zeros_like(problem.origin), problem.y0)
-        if differentiated and isinstance(self.control, Adaptive):
-            breaks = problem.stops is not None or self.events
-            if self.follows or (breaks and self.equation.switches_after_breaks):
-                point = point._replace(shift=Shift(point.elapsed, point.elapsed))
+        if differentiated and dataclasses.replace(self, phase=-1).shifts(problem):
+            point = point._replace(shift=Shift(point.elapsed, point.elapsed))
         return self.events.started(self.equation, problem, point) if self.events else point
 
     def blank(self, problem: Problem) -> list[Array]:
@@ -145,7 +149,8 @@ class Driver:
         self, problem: Problem, point: Point, end: Array, limit: Array, choices: Choices
     ) -> Taken:
         """Step from `point` to `end`. If that is `limit`, the next breakpoint, it moves with it."""
-        equation, start, shift = self.equation, point.elapsed, point.shift
+        equation, start = self.equation, point.elapsed
+        shift = point.shift if point.shift and self.shifts(problem) else None
         problem = problem.having_seen(point.y)
         system, t = system_from(equation, problem, start), problem.time(start)
         if problem.mass is not None:
@@ -175,197 +180,6 @@ class Driver:
             shift = self._shifted(problem, shift, taken, lands)
             taken = taken._replace(after=taken.after._replace(shift=shift))
         return self.events.affect(equation, problem, taken) if self.events else taken
-
-    def solve(
-        self, problem: Problem, probe: Probe | None = None, tape: Tape | None = None
-    ) -> tuple[Values, Report, Tape | None]:
-        """Solve a prepared problem. See `autodiff` for the probe to heed and the tape to fill."""
-        last = jax.lax.while_loop(
-            lambda carry: unvmap_max(carry.reason == Reason.RUNNING.value),
-            lambda carry: self._attempt(problem, probe, carry),
-            vary(self._first(problem, probe, tape), varying_axes(problem)),
-        )
-        point, counts, tape = last.point, last.controller, last.tape
-        report = Report(
-            last.reason,
-            counts.accepted,
-            counts.rejected,
-            last.evaluations,
-            point.elapsed,
-            growth(problem.y0, point.y),
-            counts.size,
-            point.tally and point.tally.effects,
-        )
-        if probe and probe.kept and tape and last.tangents:
-            found = probe.sensitivities(last.tangents, last.probed)
-            tape = dataclasses.replace(tape, sensitivities=found)
-        return self.values(point, last.saved), report, tape
-
-    def _first(self, problem: Problem, probe: Probe | None, tape: Tape | None) -> _Carry:
-        # An effect or a stop changes f between two steps, and a slope would lack a saltation.
-        unbroken = problem.stops is None and not self.events and not self.equation.has_switches
-
-        def start(problem: Problem) -> tuple[Point, Array]:
-            point = self.first_point(problem, probe is not None or tape is not None)
-            system = system_from(self.equation, problem, point.elapsed)
-            slope = system.rhs(problem.origin, point.y)
-            state = self.method.first_state(system, problem.origin, point.y, slope, unbroken)
-            return point._replace(state=state), slope
-
-        point, slope = start(problem)
-        finite = jnp.isfinite(problem.y0 if self.in_lockstep else problem.y0 + 0 * slope).all()
-        reason = jnp.int32(Reason.RUNNING)
-        if problem.mass is not None:
-            system = system_from(self.equation, problem, point.elapsed)
-            reason = algebraic.check_start(system, problem)
-        reason = jnp.where(finite, reason, Reason.BAD_START.value)
-        reason = jnp.where(problem.refusal == Reason.RUNNING.value, reason, problem.refusal)
-        tangents = probe.start(lambda problem: start(problem)[0], problem) if probe else None
-        controller = Controller.first(self.control.first_size(problem, self.method, slope))
-        controller = controller.bounded(problem)
-        counts = jnp.int32(0), jnp.int32(not self.in_lockstep or point.state is not None)
-        saved = self.blank(problem)
-        probed = probe.blank(saved) if probe else []
-        return _Carry(
-            point, tangents, controller, reason, *counts, problem.peak, saved, probed, tape
-        )
-
-    def _attempt(self, problem: Problem, probe: Probe | None, carry: _Carry) -> _Carry:
-        point, controller, tape = carry.point, carry.controller, carry.tape
-        problem = problem._replace(peak=carry.peak).having_seen(point.y)
-        index = carry.attempts if self.in_lockstep else controller.accepted
-        start, which = point.elapsed, self.next_breakpoint(problem, point, index)
-        limit = row(problem.breakpoints, which)
-        size = self.method.bounded(point.state, controller.size)
-        size = tape.rounded(size) if tape else size
-        end = limit if self.in_lockstep else adaptive.end(start, size, limit)
-        choice = self.method.choose(point.state, end - start)
-
-        def trial(
-            problem: Problem, point: Point
-        ) -> tuple[tuple[Point, Errors, list[Array]], tuple[Taken, Array | None, Array | None]]:
-            """What the probe differentiates, and what it does not."""
-            own_limit = row(problem.breakpoints, which)
-            taken = self.advance(problem, point, end, own_limit, Choices(choice))
-            found, of_jacobian, slides = self._errors(problem, taken)
-            entries = self.entries(problem, index, taken) if carry.probed else []
-            taken = taken._replace(step=taken.step._replace(solve=None, secant=None))
-            return (taken.after, found, [entry.value for entry in entries]), (
-                taken,
-                of_jacobian,
-                slides,
-            )
-
-        if probe is None or carry.tangents is None:
-            (_, found, changes), (taken, of_jacobian, slides) = trial(problem, point)
-            sizes, tangents = adaptive.sizes(adaptive.judging(problem, taken), found, point.y), None
-        else:
-            (_, found, _), (taken, of_jacobian, slides), tangents, probed, changes = (
-                probe.alongside(trial, problem, point, carry.tangents)
-            )
-            sizes = adaptive.sizes(adaptive.judging(problem, taken), found, point.y)
-            # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
-            resolved = end - start > resolved_size(start)
-            sizes = jax.tree.map(lambda a, b: jnp.maximum(a, resolved * b), sizes, probed)
-
-        finite = jnp.isfinite(taken.before.y + taken.step.increment).all()
-        if not isinstance(self.control, Adaptive):
-            finite &= taken.step.unstable is None or ~taken.step.unstable
-            sizes = Errors(jnp.where(finite, 0, jnp.inf), None, None)
-        if taken.search is not None:
-            finite &= taken.search.finite
-            refused = taken.search.too_long | ~taken.search.finite
-            error = jnp.maximum(sizes.end, taken.search.error * isinstance(self.control, Adaptive))
-            sizes = sizes._replace(end=jnp.where(refused, jnp.inf, error))
-        met = None
-        if isinstance(self.control, Adaptive) and self.equation.has_poles:
-            met = poles(self.equation.rhs, problem, taken)
-            sizes = sizes._replace(end=jnp.where(met.crossed, jnp.inf, sizes.end))
-        running, lands = carry.reason == Reason.RUNNING.value, end == limit
-        verdict = Verdict(sizes, of_jacobian, end - start, lands)
-        accept, controller = self.control.judge(self.method, controller, verdict)
-        accept &= running
-        controller = controller.counted(accept, running).bounded(problem)
-        reached, tangents = jax.tree.map(
-            lambda new, old: jnp.where(accept, new, old),
-            (taken.after, tangents),
-            (point, carry.tangents),
-        )
-        seen = problem.having_seen(reached.y)
-        if tangents and seen.peak is not None:  # Their peaks are in units of atol.
-            ratio = problem.atol[0] / seen.atol[0]
-            peaks = [
-                jnp.minimum(peak * ratio, jnp.finfo(ratio.dtype).max) for peak in tangents.peaks
-            ]
-            tangents = tangents._replace(peaks=peaks)
-
-        if self.in_lockstep:
-            reason = jnp.where(accept, Reason.RUNNING.value, Reason.FIXED_STEP.value)
-            done = index + 1 >= len(problem.breakpoints)
-        else:
-            reason = controller.failure(reached.elapsed, finite, self.most_steps(problem))
-            done = taken.after.elapsed >= problem.breakpoints[-1]
-        if met is not None:
-            stalled = (reason == Reason.STEP_TOO_SMALL.value) | (reason == Reason.NOT_FINITE.value)
-            reason = jnp.where(met.near & stalled, Reason.POLE.value, reason)
-        if problem.mass is not None:  # No shorter step mends a restart that has failed.
-            reason = jnp.where(jnp.isfinite(taken.before.y).all(), reason, Reason.NO_RESTART.value)
-        ending = jnp.where(done, Reason.DONE.value, Reason.RUNNING.value)
-        if self.events:
-            reason = self.events.failure(taken, reason)
-            ending = self.events.ending(problem, taken, done)
-        if slides is not None:
-            ending = jnp.where(slides, Reason.SLIDING.value, ending)
-        if problem.stops and problem.stops.horizon is not None:
-            beyond = taken.after.elapsed >= problem.stops.horizon
-            ending = jnp.where(
-                beyond & (ending == Reason.RUNNING.value), Reason.FLIPS.value, ending
-            )
-        reason = jnp.where(accept & (ending != Reason.RUNNING.value), ending, reason)
-        reason = jnp.where(running, reason, carry.reason).astype(jnp.int32)
-        if self.progress:
-            goes_on = reason == Reason.RUNNING.value
-            show_progress(problem, start, reached.elapsed, carry.attempts == 0, goes_on)
-        entries = self.entries(problem, index, taken)
-        choices = Choices(choice, taken.firing)
-        return _Carry(
-            reached,
-            tangents,
-            controller,
-            reason,
-            carry.attempts + 1,
-            carry.evaluations + running.astype(jnp.int32) * taken.step.evaluations,
-            seen.peak,
-            [put(buffer, e.slot, e.value) for buffer, e in zip(carry.saved, entries, strict=True)],
-            [put(b, e.slot, c) for b, e, c in zip(carry.probed, entries, changes, strict=False)],
-            tape and tape.write(index, point, size, lands, choices),
-        )
-
-    def _errors(self, problem: Problem, taken: Taken) -> tuple[Errors, Array | None, Array | None]:
-        """A step's errors; that of its Jacobian; and whether it slides along a switch."""
-        equation, method, saver = self.equation, self.method, self.saver
-        found = errors.of_method(taken)
-        if not isinstance(self.control, Adaptive):
-            return found, None, None
-        system, of_jacobian = system_from(equation, problem, taken.before.elapsed), None
-        if method.implicit and isinstance(saver, Segments):
-            always = saver.every_step or equation.has_events
-            within = errors.of_dense_output(problem, system, taken, method.gamma, always)
-            found = Errors(found.end, found.y, *within)
-        if (
-            isinstance(saver, Segments)
-            and len(problem.saves) > 1 + saver.from_start
-            and "t" in equation.rhs.traits.result
-        ):
-            missed = errors.of_forcing(problem, system, taken, method.gamma)
-            off = adaptive.sizes(adaptive.judging(problem, taken), found, taken.before.y).within
-            if off is not None:  # A step further off is rejected anyway, and must raise the alarm.
-                missed &= off <= adaptive.DENSE_ALARM
-            found = found._replace(end=jnp.where(missed, jnp.inf, found.end))
-        if method.implicit and equation.jacobian_in_doubt:
-            of_jacobian = errors.of_jacobian(problem, system, taken)
-        slides = equation.has_switches and saltation.slides(equation, method, problem, taken)
-        return found, of_jacobian, None if slides is False else slides
 
     def _shifted(self, problem: Problem, shift: Shift, taken: Taken, lands: Array) -> Shift:
         before, after = taken.before, taken.after

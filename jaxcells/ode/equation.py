@@ -95,6 +95,11 @@ class Equation:
         return rules | slopes.FORWARD if self.forward_mode else rules
 
     @property
+    def has_jacobian(self) -> bool:
+        """Whether an implicit method can have ∂f/∂y and ∂f/∂t, for which it needs forward mode."""
+        return not self.rhs.traits.custom_vjp - ({"y"} if self.jacobian else set())
+
+    @property
     def has_events(self) -> bool:
         """Whether an effect has a condition."""
         return any(effect.condition for effect in self.effects)

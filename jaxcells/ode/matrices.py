@@ -10,7 +10,6 @@ from jax import Array
 from jaxcells._jax.values import concrete_or_none, is_traced
 from jaxcells.core.checks import check_shape
 from jaxcells.core.types import DType, Shape
-from jaxcells.linalg.factor import check_dense_fits
 from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.sparse.matrix import SparseMatrix
 from jaxcells.linalg.sparse.nullspace import left_null_projector
@@ -18,15 +17,11 @@ from jaxcells.linalg.sparse.pattern import Pattern
 from jaxcells.ode.mass import Mass
 
 
-def checked_sparsity(owner: str, given: Any, size: int, dtype: DType, needed: bool) -> Any:
-    """`jac_sparsity` as a pattern, "auto" or None. If a Jacobian is `needed`, it must fit."""
-    if isinstance(given, str):
+def checked_sparsity(owner: str, given: Any, size: int) -> Pattern | str | None:
+    """`jac_sparsity` as a pattern, "auto" or None."""
+    if given is None or isinstance(given, str | Pattern):
         return given
-    if not (given is None or isinstance(given, Pattern)):
-        given = Pattern.of(owner, "jac_sparsity", given, (size, size))
-    if needed and (given is None or not given.is_sparse):
-        check_dense_fits(size, dtype, "If it is sparse, say so with jac_sparsity.")
-    return given
+    return Pattern.of(owner, "jac_sparsity", given, (size, size))
 
 
 def checked_mass(given: Any, layout: Layout, sparsity: Any) -> Array | Mass | None:

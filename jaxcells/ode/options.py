@@ -18,7 +18,9 @@ from jaxcells.core.layer import Component
 from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode.adjoint import InterpolatingAdjoint
+from jaxcells.ode.methods.auto import Auto
 from jaxcells.ode.methods.base import Method
+from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.problem import DEFAULT_ATOL
 
 _EXCLUSIVE = (
@@ -36,7 +38,7 @@ class Options:
     be without the state.
     """
 
-    method: Method
+    method: Method | Auto
     rtol: ArrayLike
     atol: PyTree
     dt0: ArrayLike | None
@@ -52,7 +54,7 @@ class Options:
 
     def __post_init__(self) -> None:
         method, adjoint, pattern = self.method, self.adjoint, self.jac_sparsity
-        if not isinstance(method, Method):
+        if not isinstance(method, Method | Auto):
             raise TypeError(f"solve: expected a method such as Rodas5P(), with (), got {method!r}.")
         check_count("solve", max_steps=self.max_steps)
         if self.throw is not None:
@@ -86,6 +88,8 @@ class Options:
                 f"solve: got {method!r}, which has no error estimate, without fixed_steps; "
                 "expected fixed_steps=n, or an adaptive method such as Tsit5()."
             )
+        if isinstance(method, Auto) and (self.mass_matrix is not None or self.fixed_steps):
+            object.__setattr__(self, "method", Rodas5P())
         for pair in _EXCLUSIVE:
             if all(getattr(self, name) is not None for name in pair):
                 raise ValueError(

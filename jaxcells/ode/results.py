@@ -70,11 +70,13 @@ def solution_of(
         if jumps := driver.events is not None:
             starts += tangent_of(steps[:, 0])
         output = DenseOutput(*types, origin, problem.direction, steps, starts, end, y_end, jumps)
+    names = (type(method).__name__ for method in driver.methods)
+    by_method = dict(zip(names, report.by_method, strict=True))
     return Solution(
         saves.ts,
         as_state(*types, ys),
         report.status,
-        Stats(report.accepted, report.rejected, report.evaluations),
+        Stats(report.accepted, report.rejected, report.evaluations, by_method),
         tuple(records),
         t_end,
         as_state(*types, y_end),

@@ -1,5 +1,6 @@
 """The set-up that `solve` and `steady_state` share: from a user's arguments to a `Problem`."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,16 +11,19 @@ from jax.typing import ArrayLike
 
 from jaxcells.core.placement import common_dtype, real_dtype, vary, varying_axes, widened
 from jaxcells.core.types import DType, PyTree
+from jaxcells.linalg.factor import check_dense_fits
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import options
+from jaxcells.ode.detection import detected_pattern
 from jaxcells.ode.equation import Equation
 from jaxcells.ode.events.declared import Event, Jumps
 from jaxcells.ode.mass import Mass
 from jaxcells.ode.matrices import checked_mass, checked_sparsity
+from jaxcells.ode.methods.auto import Auto
 from jaxcells.ode.options import Options
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.times import Times
-from jaxcells.ode.tracing import trace_equation, with_sparsity
+from jaxcells.ode.tracing import trace_equation
 
 
 class Inputs(NamedTuple):
@@ -66,17 +70,33 @@ def set_up(
     times: Times,
     events: Sequence[Event | Jumps] = (),
     *,
-    needs_jacobian: bool,
+    needs_jacobian: bool = False,
 ) -> tuple[Equation, Inputs]:
-    """Check the options that depend on the state, and trace the functions."""
+    """Check the options that depend on the state, and trace the functions.
+
+    Unless the caller `needs_jacobian`, only an implicit method that was asked for by name does.
+    """
     options.check_function(f)
     layout, dtype = Layout.of(y0), working_dtype(y0)
     options.check_tolerances(given.rtol, given.atol, dtype, adaptive=given.fixed_steps is None)
-    sparsity = checked_sparsity(owner, given.jac_sparsity, layout.size, dtype, needs_jacobian)
+    sparsity = checked_sparsity(owner, given.jac_sparsity, layout.size)
     mass = checked_mass(given.mass_matrix, layout, sparsity)
     inputs = Inputs(y0, (), mass, given.rtol, given.atol, given.dt0, given.dt_max)
     axes, implicit = varying_axes((inputs, times)), given.method.implicit
     equation, constants = trace_equation(f, given.jac, args, layout, dtype, axes, implicit, events)
-    if needs_jacobian:
-        equation = with_sparsity(equation, constants, sparsity, layout.size, dtype)
-    return equation, inputs._replace(constants=constants)
+    insists = implicit and not isinstance(given.method, Auto)
+    if insists and not equation.has_jacobian:
+        raise TypeError(
+            "solve: got a custom_vjp function of t or y in f; expected f to have forward mode, by "
+            "which a Rosenbrock method gets its Jacobian. Give the function a custom_jvp instead, "
+            "or use method=Tsit5() with reverse mode."
+        )
+    if not (implicit or needs_jacobian):
+        return equation, inputs._replace(constants=constants)
+    if isinstance(sparsity, str):
+        found = detected_pattern(equation.rhs, constants, layout.size, dtype)
+        sparsity = checked_sparsity(owner, found, layout.size)
+    assert not isinstance(sparsity, str)
+    if (insists or needs_jacobian) and (sparsity is None or not sparsity.is_sparse):
+        check_dense_fits(layout.size, dtype, "If it is sparse, say so with jac_sparsity.")
+    return dataclasses.replace(equation, sparsity=sparsity), inputs._replace(constants=constants)

@@ -28,6 +28,7 @@ class Stats(NamedTuple):
     accepted: Array
     rejected: Array
     evaluations: Array | None = None  # None in a solution stored by 0.2.0 or earlier
+    by_method: dict[str, Array] | None = None  # the accepted steps, by its name; None likewise
 
 
 @jax.tree_util.register_dataclass
@@ -105,7 +106,8 @@ class Solution:
             padded times.
         status: A value of `Status`, as an integer array.
         stats: `stats.accepted` and `stats.rejected` count the steps, and `stats.evaluations`
-            the evaluations of `f` in their stages, which leaves out Jacobians.
+            the evaluations of `f` in their stages, which leaves out Jacobians. `stats.by_method`
+            maps the name of each method that could run to its accepted steps.
         events: A record for each of `events`, with `count`, the times `ts`, and the states `ys`
             before the effect. Rows past `count` are NaN.
         t_end: Where the solve ended.

@@ -15,10 +15,12 @@ from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.checks import checked_array
 from jaxcells.core.types import PyTree
+from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import options
 from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.autodiff.adjoint import with_adjoint
 from jaxcells.ode.autodiff.integrate import integrate
+from jaxcells.ode.control import costs
 from jaxcells.ode.control.adaptive import Adaptive
 from jaxcells.ode.control.fixed import Fixed
 from jaxcells.ode.driver import Driver
@@ -27,8 +29,8 @@ from jaxcells.ode.events.declared import Event, Jumps, as_events
 from jaxcells.ode.events.effects import Events
 from jaxcells.ode.events.flips import room_for_flips, with_flips
 from jaxcells.ode.knots import with_knots
+from jaxcells.ode.methods.auto import Auto
 from jaxcells.ode.methods.base import Method
-from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.options import Options
 from jaxcells.ode.results import Saves, solution_of
 from jaxcells.ode.saving import Landings, Saver, Segments
@@ -53,7 +55,7 @@ def solve(
     args: PyTree = None,
     *,
     t0: ArrayLike | None = None,
-    method: Method = Rodas5P(),  # noqa: B008 (it is immutable)
+    method: Method | Auto = Auto(),  # noqa: B008 (it is immutable)
     rtol: ArrayLike = 1e-3,
     atol: PyTree = None,
     dt0: ArrayLike | None = None,
@@ -139,9 +141,7 @@ def solve(
         raise SolveError(explanation(*jax.tree.map(concrete_or_none, facts)))
 
     with jax.default_matmul_precision("highest"):
-        equation, inputs = set_up(
-            "solve", f, y0, args, given, times, events, needs_jacobian=method.implicit
-        )
+        equation, inputs = set_up("solve", f, y0, args, given, times, events)
         conditions = [effect.condition for effect in equation.effects if effect.condition]
         stops, knots = with_knots(stops, equation.rhs, inputs.constants, dtype, conditions, True)
         if knots:
@@ -150,7 +150,7 @@ def solve(
         flips = 0 if fixed_steps else room_for_flips(equation.rhs, max_steps, has_stops)
         # Only the steps that the error asks for count against max_steps.
         steps = max_steps + knots + flips + sum(map(len, jumps.values()))
-        driver = _driver(equation, given, steps, len(stamps), max_events, dense, progress)
+        driver = _driver(equation, y0, given, steps, len(stamps), max_events, dense, progress)
         checks_time = "t" in equation.rhs.traits.result and may_be_coarse(times)
         on_host = isinstance(stamps, np.ndarray)
         rest = in_two_terms(stamps[0], dtype)[1] if on_host else np.zeros((), dtype)
@@ -168,6 +168,7 @@ DEFAULTS = {
 
 def _driver(
     equation: Equation,
+    y0: PyTree,
     given: Options,
     max_steps: int,
     saves: int,
@@ -175,7 +176,12 @@ def _driver(
     dense: bool,
     progress: bool,
 ) -> Driver:
-    method, fixed = given.method, given.fixed_steps
+    chosen, fixed, size = given.method, given.fixed_steps, Layout.of(y0).size
+    methods = (
+        chosen.methods(equation, size, working_dtype(y0)) if isinstance(chosen, Auto) else (chosen,)
+    )
+    method = methods[-1]  # All have the same form of dense output.
+    cost = costs.of_implicit_step(equation, size) if len(methods) > 1 and method.implicit else 0.0
     events = Events(equation.effects, max_events) if equation.effects else None
     if events or dense:
         saver: Saver = Segments(method.dense_rows, every_step=dense, from_start=True)
@@ -184,7 +190,7 @@ def _driver(
     else:
         saver = Segments(method.dense_rows) if saves > 2 else Saver()
     control = Fixed(max_steps, fixed) if fixed else Adaptive(max_steps)
-    return Driver(equation, method, control, saver, events, progress)
+    return Driver(equation, methods, control, saver, events, progress, cost)
 
 
 class _Static(NamedTuple):

@@ -78,6 +78,11 @@ class Reason(enum.IntEnum):
     MAX_EVENTS = 6
 
 
+def is_failure(reason: Array) -> Array:
+    """Whether a solve has ended, and neither at its end nor at a terminal event."""
+    return (reason > Reason.DONE.value) & (reason != Reason.EVENT.value)
+
+
 class Report(NamedTuple):
     """How far the driver came."""
 
@@ -85,6 +90,7 @@ class Report(NamedTuple):
     accepted: Array
     rejected: Array
     evaluations: Array
+    by_method: tuple[Array, ...]  # the accepted steps of each phase
     elapsed: Array
     growth: Array  # the largest entry of the last state, over that of the first or 1
     size: Array  # of the step that would be tried next
@@ -110,7 +116,7 @@ class Cause(NamedTuple):
 
     reason: Array
     growth: Array
-    implicit: Array  # whether the method is
+    implicit: Array  # whether the last method is
 
 
 def growth(y0: Array, y: Array) -> Array:
@@ -173,7 +179,7 @@ def explanation(cause: Cause, t: Array, accepted: Array, rejected: Array) -> str
             "more steps will not pass it. Check f, or end before this time."
         )
     elif reason is Reason.MAX_STEPS and not cause.implicit:
-        advice += " If the problem is stiff, use method=Rodas5P()."
+        advice += " If the problem is stiff, use method=Rodas5P(); if large, with jac_sparsity."
     elif reason is Reason.STEP_TOO_SMALL and t.dtype == jnp.float32:
         advice += " float32 may also be too coarse: enable x64 and pass a float64 y0."
     return (

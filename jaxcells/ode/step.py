@@ -32,8 +32,8 @@ class Point(NamedTuple):
         return self._replace(state=None, watch=None)
 
     def pinned(self) -> "Point":
-        """The point, whose time has no tangent unless a shift gives it one."""
-        return self if self.shift else self._replace(elapsed=jax.lax.stop_gradient(self.elapsed))
+        """The point, whose time has no tangent."""
+        return self._replace(elapsed=jax.lax.stop_gradient(self.elapsed))
 
 
 class Choices(NamedTuple):

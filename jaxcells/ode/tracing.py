@@ -1,6 +1,5 @@
 """From the user's `f(t, y, args)` on pytrees to an equation on real vectors."""
 
-import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,11 +14,10 @@ from jaxcells.core.placement import is_complex, vary, varying_axes
 from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.structured import ExplicitJacobian
-from jaxcells.ode.detection import detected_pattern
 from jaxcells.ode.equation import Effect, Equation
 from jaxcells.ode.events import conditions
 from jaxcells.ode.events.declared import Event, Jumps
-from jaxcells.ode.matrices import checked_sparsity, real_matrix
+from jaxcells.ode.matrices import real_matrix
 from jaxcells.ode.options import check_signature
 
 
@@ -117,23 +115,7 @@ def trace_equation(
         return trace_equation(
             f, jac, args, layout, dtype, axes | varying_axes(pool), implicit, events
         )
-    if implicit and equation.rhs.traits.custom_vjp - ({"y"} if given else set()):
-        raise TypeError(
-            "solve: got a custom_vjp function of t or y in f; expected f to have forward mode, by "
-            "which a Rosenbrock method gets its Jacobian. Give the function a custom_jvp instead, "
-            "or use method=Tsit5() with reverse mode."
-        )
     return equation, tuple(pool)
-
-
-def with_sparsity(
-    equation: Equation, constants: Sequence[Array], sparsity: Any, size: int, dtype: DType
-) -> Equation:
-    """The equation with what `checked_sparsity` gave."""
-    if isinstance(sparsity, str):
-        found = detected_pattern(equation.rhs, constants, size, dtype)
-        sparsity = checked_sparsity("solve", found, size, dtype, needed=True)
-    return dataclasses.replace(equation, sparsity=sparsity)
 
 
 def _checked_condition(value: object) -> Array:

@@ -50,6 +50,7 @@ ODECell(GRUODE(2, 3), method=Rosenbrock23(), fixed_steps=4, jac_sparsity=np.ones
 ODECell(GRUODE(2, 3), method=Rosenbrock23(), fixed_steps=2, mass_matrix=2 * scipy.sparse.eye(3))
 ODECell(Relaxation(Chain(RNNCell(2, 2))), method=Rodas4(), rtol=1e-6, atol={"layer_0": 1e-7})
 ODECell(CTRNN(2, 2), method=ROCK4())
+ODECell(CTRNN(2, 2), method=Auto())
 ODERNNCell(GRUCell(2, 3), jnp.sin, method=Rodas5P(), fixed_steps=2, mass_matrix=2 * np.eye(3))
 ODERNNCell(LSTMCell(2, 3), jnp.sin, update_first=True, method=Tsit5(), fixed_steps=2)
 CDECell(2, 3, Dense(3, 6, activation=jnp.tanh), kind="linear", method=Tsit5(), fixed_steps=4)

@@ -90,7 +90,7 @@ def step_with_surrogate(width):
 )
 def test_a_jacobian_that_would_freeze_the_state_is_named(f, jac):
     with pytest.raises(jc.SolveError, match="Jacobian is far stiffer than f"):
-        jc.solve(f, 0.0, [0, 1], jac=jac)
+        jc.solve(f, 0.0, [0, 1], jac=jac, method=jc.Rodas5P())
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ def test_what_cannot_fit_in_memory_is_refused():
     with pytest.raises(ValueError, match=r"would take .* GiB.*Lower max_steps"):
         jax.grad(lambda k: decayed(k, max_steps=10**13, adjoint=jc.InterpolatingAdjoint()))(1.0)
     with pytest.raises(ValueError, match=r"Jacobian of 1000000 states would take .* GiB.*Tsit5"):
-        jc.solve(lambda t, y, _: -y, np.ones(10**6), [0, 1])
+        jc.solve(lambda t, y, _: -y, np.ones(10**6), [0, 1], method=jc.Rodas5P())
     assert_allclose(decayed(1.0, max_steps=10**13), np.exp(-1), rtol=1e-3)
 
 
@@ -105,6 +105,10 @@ def test_no_step_touches_every_save_or_stop(transform):
     traced = jax.make_jaxpr(transform(total))(jnp.linspace(0, 1, count))
     operations = [e.params["traced"].jaxpr for e in equations(traced) if "traced" in e.params]
     loops = [e for o in operations for e in equations(o) if e.primitive.name == "while"]
+    # A loop around a whole phase runs at most twice.
+    loops = [
+        e for e in loops if "while" not in {i.primitive.name for i in e.params["body_jaxpr"].eqns}
+    ]
     touching = {
         e.primitive.name
         for loop in loops

@@ -43,7 +43,7 @@ def test_a_pattern_that_misses_an_entry_fails():
     pattern = BAND != 0
     pattern[2, 3] = False
     with pytest.raises(jc.SolveError, match="NOT_FINITE.*jac_sparsity"):
-        solved(50.0, jac_sparsity=pattern)
+        solved(50.0, jac_sparsity=pattern, method=jc.Rodas5P())
 
 
 @pytest.mark.parametrize(

@@ -275,7 +275,7 @@ FLOATING = chain(3000) - sp.diags(chain(3000).sum(1))
         (9, {"mass_matrix": 1j * chain(9)}, TypeError, "real"),
         (9, {"mass_matrix": np.nan * chain(9)}, ValueError, "finite"),
         (3000, {"mass_matrix": FLOATING}, ValueError, "large block that is singular"),
-        (10**6, {}, ValueError, "say so with jac_sparsity"),
+        (10**6, {"method": jc.Rodas5P()}, ValueError, "say so with jac_sparsity"),
     ],
 )
 def test_refusals(size, options, error, message):

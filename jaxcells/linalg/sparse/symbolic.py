@@ -118,6 +118,13 @@ _LEVEL_COST = 12_000
 _LEAST_GAIN = 0.04  # Each level takes time to compile, so it must save this share of the cost.
 
 
+def factoring_cost(pattern: Pattern | None, size: int) -> float:
+    """That of a matrix with this pattern, or of a dense one."""
+    if pattern is None or (plan := plan_for(pattern)) is None:
+        return _dense_cost(size)
+    return sum(_level_cost(each.fronts, each.own, each.side - each.own) for each in plan.levels)
+
+
 def _dense_cost(size: int) -> float:
     return size**3 / 40 + 12.0 * size**2
 

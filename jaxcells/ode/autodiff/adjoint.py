@@ -32,6 +32,7 @@ from jaxcells.ode.equation import Equation, system_from
 from jaxcells.ode.events.crossings import Switched
 from jaxcells.ode.events.saltation import saltation
 from jaxcells.ode.indexing import count_below, count_up_to, row
+from jaxcells.ode.loop import run
 from jaxcells.ode.problem import DEFAULT_ATOL, Problem
 from jaxcells.ode.saving import Saver, Segments
 from jaxcells.ode.status import Report
@@ -42,7 +43,7 @@ from jaxcells.ode.system import System, and_dfdt
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def with_adjoint(driver: Driver, problem: Problem) -> Result:
     """The solution at the saves, whether each was reached, and the report."""
-    values, report, _ = driver.solve(driver.prepare(problem))
+    values, report, _ = run(driver, driver.prepare(problem))
     return Result(*driver.saver.outputs(problem, values, report), report, Values(values.y, []))
 
 
@@ -238,7 +239,7 @@ def _sweep(
             dt0=place.size,
             peak=None,
         )
-        values, done, _ = driver.solve(driver.prepare(backward))
+        values, done, _ = run(driver, driver.prepare(backward))
         index = jnp.maximum(place.segment - (start == segment[0]).astype(jnp.int32), 0)
         return _Place(
             jnp.where(done.ok, values.y, jnp.nan),

@@ -8,7 +8,7 @@ of it.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
 from typing import Any
 
 import jax
@@ -27,8 +27,10 @@ from jaxcells.ode.autodiff.perturbed import check_switches, differentiated, solv
 from jaxcells.ode.autodiff.replay import Replay
 from jaxcells.ode.autodiff.sensitivity import inputs_with_probes
 from jaxcells.ode.autodiff.tape import Blocks, Tape
+from jaxcells.ode.control import costs
 from jaxcells.ode.control.adaptive import Adaptive
 from jaxcells.ode.driver import Driver, Result
+from jaxcells.ode.loop import run
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.saving import Segments
 from jaxcells.ode.status import Report, Status
@@ -36,6 +38,9 @@ from jaxcells.ode.step import Values
 
 # Even an unused tape must be cleared, so a longer one is made only once this has proved too short.
 FIRST_TAPE = 2**16
+# From this size on, implicit steps are faster for one member after another: its matrices stay in
+# the cache, and none waits for the slowest. Below it, the loop's own cost takes the time.
+_IN_TURN_FROM = 12
 
 
 def integrate(driver: Driver, problem: Problem) -> Result:
@@ -85,7 +90,7 @@ class _Integrate(Operation):
     perturbed: tuple[tuple[bool, ...], ...] = ()
 
     def run(self, *leaves: Array) -> PyTree:
-        solve = self._recorded if self.perturbed else self.driver.solve
+        solve = self._recorded if self.perturbed else functools.partial(run, self.driver)
         values, report, tape = self.batch.map(solve)(self.batch.structure.unflatten(leaves))
         option = "fixed_steps" if self.driver.in_lockstep else "max_steps"
         check_fits(tape, "the record of the steps that a derivative needs", f"Lower {option}.")
@@ -97,14 +102,15 @@ class _Integrate(Operation):
         # Steps in lockstep are sure to be taken, and so are all kept.
         blocks = Blocks(steps, steps) if driver.in_lockstep else Blocks.of(steps, len(problem.y0))
         firings = driver.events.most_firings if driver.events else 0
-        blank, count = Tape.blank(blocks, first, firings, driver.method.chooses), 0
+        chooses = any(method.chooses for method in driver.methods)
+        blank, count = Tape.blank(blocks, first, firings, chooses), 0
         if isinstance(driver.control, Adaptive):
             flags = list(map(self.batch.structure.unflatten, self.perturbed))
             count = inputs_with_probes(driver, problem, flags[0])
             kept = count if len(flags) == 1 else 0
             values, report, tape = solve_with_probe(driver, problem, flags, blank, kept)
         else:
-            values, report, tape = driver.solve(problem, tape=blank)
+            values, report, tape = run(driver, problem, tape=blank)
         assert tape is not None
         until = jnp.where(report.ok, jnp.inf, driver.last_result(problem, values, report))
         if count:  # A higher derivative reads none of these, but has the same results.
@@ -115,24 +121,6 @@ class _Integrate(Operation):
             tape = dataclasses.replace(tape, sensitivities=found)
         taken = jnp.where(until >= 0, report.accepted, 0)
         return values, report, dataclasses.replace(tape, steps=taken, until=until)
-
-    def on_one_cpu(self, *leaves: Any) -> Callable[..., Arrays] | None:
-        size = self.batch.structure.unflatten(leaves).y0.shape[-1]
-        stiff = self.driver.method.implicit and not self.driver.in_lockstep
-        # One after another, a member's matrices stay in the cache, and none waits for the slowest.
-        if not (self.batch.levels and stiff and size >= 12):
-            return None
-        *inner, outer = self.batch.levels
-        member = dataclasses.replace(self, batch=Batch(self.batch.structure, tuple(inner)))
-
-        def sequential(*leaves: Array) -> Arrays:
-            def one(own: dict[int, Array]) -> Arrays:
-                return jax.tree.leaves(member(*replaced(leaves, own)))
-
-            own = {i: leaves[i] for i, axis in enumerate(outer) if axis == 0}
-            return jax.lax.map(one, own)
-
-        return sequential
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[PyTree, Arrays]:
         given = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
@@ -162,4 +150,15 @@ class _Integrate(Operation):
         ]
         level = tuple(0 if flag else axis for axis, flag in zip(axes, spread, strict=True))
         batch = Batch(self.batch.structure, (*self.batch.levels, level))
-        return dataclasses.replace(self, batch=batch)(*args)
+        return _Integrate(_for_batch(self.driver, batch, args), batch, self.perturbed)(*args)
+
+
+def _for_batch(driver: Driver, batch: Batch, args: Arrays) -> Driver:
+    """The driver for so many solves at once."""
+    if not driver.method.implicit or driver.in_lockstep:
+        return driver
+    y0 = batch.map(lambda problem: problem.y0)(batch.structure.unflatten(args))
+    *members, size = y0.shape
+    fits = costs.jacobians_fit(driver.equation, size, y0.dtype, math.prod(members))
+    crowded = len(driver.methods) > 1 and not fits
+    return dataclasses.replace(driver, in_turn=size >= _IN_TURN_FROM, without_last=crowded)

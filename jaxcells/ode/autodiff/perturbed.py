@@ -10,6 +10,7 @@ from jaxcells.ode.autodiff.probe import Probe
 from jaxcells.ode.autodiff.tape import Tape
 from jaxcells.ode.control.adaptive import Adaptive
 from jaxcells.ode.driver import Driver
+from jaxcells.ode.loop import run
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Report
 from jaxcells.ode.step import Values
@@ -27,11 +28,9 @@ def solve_with_probe(
     The tape gets the sensitivities to `kept` entries: none, or all that have a probe.
     """
     equation = differentiated(driver, perturbed).equation.for_probe()
-    if len(perturbed) > 1 and not driver.method.implicit:  # See `events.kinks`.
-        equation = dataclasses.replace(equation, moving=equation.moving | {KINKS})
     probe = Probe.of(problem, union(perturbed), len(perturbed), equation)
     probe = probe and dataclasses.replace(probe, kept=kept)
-    return dataclasses.replace(driver, equation=equation).solve(problem, probe, tape)
+    return run(dataclasses.replace(driver, equation=equation), problem, probe, tape)
 
 
 def differentiated(driver: Driver, perturbed: Sequence[Problem]) -> Driver:

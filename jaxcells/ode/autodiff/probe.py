@@ -56,7 +56,7 @@ class Probe:
 
     directions: Sequence[Leaves]
     separate: bool
-    in_time: bool  # whether the ends of steps move, with breakpoints or events
+    in_time: bool  # whether the ends of steps move, with breakpoints, events or a shift
     kept: int = 0  # the number of inputs, if their probes are kept as the first derivatives
 
     @classmethod
@@ -98,6 +98,18 @@ class Probe:
         none = [None] * 2 ** len(self.directions)
         points = self._jet(lambda problem, _: (function(problem), None), problem, none)[0][1:]
         return Tangents(points, [_magnitude(problem, point.y) for point in points])
+
+    def carried(
+        self,
+        function: Callable[[Problem, Point], Point],
+        problem: Problem,
+        point: Point,
+        tangents: Tangents,
+    ) -> Tangents:
+        """The probes at `function(problem, point)`, given those at `point`."""
+        unpinned, jet = dataclasses.replace(self, in_time=True), [point, *tangents.points]
+        jet = unpinned._jet(lambda *at: (function(*at), None), problem, jet)[0]
+        return tangents._replace(points=jet[1:])
 
     def blank(self, saved: list[Array]) -> list[Array]:
         """Buffers for the probes of what is saved, if they are kept."""

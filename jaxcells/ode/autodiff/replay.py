@@ -8,6 +8,7 @@ is then one matrix product, where mapping the finished gradient would make one f
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from jaxcells.ode.autodiff.batching import Batch
 from jaxcells.ode.autodiff.perturbed import to_higher_order
 from jaxcells.ode.autodiff.tape import Tape
 from jaxcells.ode.driver import Driver
-from jaxcells.ode.indexing import add, put, row, rows_of
+from jaxcells.ode.indexing import add, either, put, row, rows_of
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.step import Point, Values
 
@@ -67,6 +68,14 @@ class _Cotangents(NamedTuple):
     breakpoints: Array
 
 
+class _Phase(NamedTuple):
+    """The steps in which any member of the batch takes this driver's method."""
+
+    driver: Driver
+    begin: Array
+    end: Array
+
+
 class _Run:
     """A replay with its arrays. Everything here has the axes of the batch."""
 
@@ -78,14 +87,20 @@ class _Run:
         # The breakpoints reach a step only as its `limit`.
         breakpoints = self.batch.structure.unflatten(range(len(leaves))).breakpoints
         self.read = {i: leaf for i, leaf in self.inputs.items() if i != breakpoints}
-        self.count = unvmap_max(tape.steps.max(initial=0))
-        # Inside shard_map, the gradient of a closed-over value is summed across devices at each
-        # step, so they must all take the same number.
         self.axes = varying_axes(leaves)
-        if shared := {
-            axis for value in self.inputs.values() for axis in self.axes - varying_axes(value)
-        }:
-            self.count = lax.pmax(self.count, tuple(sorted(shared)))
+        self.phases = list(map(self._phase, self.driver.phases))
+
+    def _phase(self, driver: Driver) -> _Phase:
+        first, after = self.tape.steps_of(driver.phase)
+        most = self.tape.blocks.steps
+        reach = [jnp.where(first < after, n, 0).max(initial=0) for n in (most - first, after)]
+        reach = list(map(unvmap_max, reach))
+        # Inside shard_map, the gradient of a closed-over value is summed across devices at each
+        # step, so they must all take the same ones.
+        if shared := {a for value in self.inputs.values() for a in self.axes - varying_axes(value)}:
+            reach = lax.pmax(reach, tuple(sorted(shared)))
+        begin = jnp.minimum(most - reach[0], reach[1]) if driver.phase else jnp.int32(0)
+        return _Phase(driver, begin, reach[1])
 
     def problem(self, inputs: Leaves) -> Problem:
         return self.batch.structure.unflatten(replaced(self.leaves, inputs))
@@ -102,40 +117,47 @@ class _Run:
     def next_breakpoint(self, index: Array, point: Point) -> Array:
         return self.batch.map(self.driver.next_breakpoint, 0, None)(self.fixed, point, index)
 
-    def step(self, inputs: Leaves, index: Array, point: Point, limit: Array) -> PyTree:
+    def step(
+        self, driver: Driver, inputs: Leaves, index: Array, point: Point, limit: Array
+    ) -> PyTree:
         """The point after step `index` and what it adds to each buffer; and to which rows."""
 
         def one(problem: Problem, tape: Tape, point: Point, limit: Array) -> PyTree:
             # An idle member takes an empty step from its start, which is sure to be finite.
-            active = (index < tape.steps) & (point.elapsed <= tape.until)
-            idle = self.driver.first_point(problem, True).bare()
-            end = limit if self.driver.in_lockstep else tape.end(index, point.elapsed, limit)
-            start, end, limit = _either(
+            first, after = tape.steps_of(driver.phase)
+            active = (first <= index) & (index < after) & (point.elapsed <= tape.until)
+            idle = driver.first_point(problem, True).bare()
+            end = limit if driver.in_lockstep else tape.end(index, point.elapsed, limit)
+            start, end, limit = either(
                 active, (point, end, limit), (idle, idle.elapsed, idle.elapsed)
             )
-            taken = self.driver.advance(problem, start, end, limit, tape.read(index, point))
-            entries = self.driver.entries(problem, index, taken)
+            taken = driver.advance(problem, start, end, limit, tape.read(index, point))
+            entries = driver.entries(problem, index, taken)
             values = [jnp.where(active & entry.wanted, entry.value, 0) for entry in entries]
-            return (_either(active, taken.after, point), values), [e.slot for e in entries]
+            return (either(active, taken.after, point), values), [e.slot for e in entries]
 
-        if len(self.read) == len(self.inputs) and not self.driver.equation.has_events:
-            point, limit = point.pinned(), lax.stop_gradient(limit)
+        if len(self.read) == len(self.inputs) and not driver.equation.has_events:
+            point = point if driver.shifts(self.fixed) else point.pinned()
+            limit = lax.stop_gradient(limit)
         return self.batch.map(one, 0, 0, 0)(self.problem(inputs), self.tape, point, limit)
 
     def values(self, inputs: Leaves, bounded: bool) -> Values:
         point, saved, breakpoints = self.start(inputs)
 
-        def take(index: Array, carry: PyTree) -> PyTree:
-            point, saved = carry
+        def take(phase: _Phase, number: Array, carry: PyTree) -> PyTree:
+            (point, saved), index = carry, phase.begin + number
             limit = self.batch.each(row)(breakpoints, self.next_breakpoint(index, point))
-            (point, values), slots = self.step(inputs, index, point, limit)
+            (point, values), slots = self.step(phase.driver, inputs, index, point, limit)
             return point, list(map(self.batch.each(add), saved, slots, values))
 
-        if bounded:
-            point, saved = bounded_loop(take, self.count, self.tape.blocks.steps, (point, saved))
-        else:
-            point, saved = lax.fori_loop(jnp.int32(0), self.count, take, (point, saved))
-        return self.driver.values(point, saved)
+        carry = point, saved
+        for phase in self.phases:
+            body, count = functools.partial(take, phase), phase.end - phase.begin
+            if bounded:
+                carry = bounded_loop(body, count, self.tape.blocks.steps, carry)
+            else:
+                carry = lax.fori_loop(jnp.int32(0), count, body, carry)
+        return self.driver.values(*carry)
 
     def push(self, tangents: list[Array], bounded: bool) -> Values:
         given = dict(zip(self.inputs, tangents, strict=True))
@@ -166,13 +188,13 @@ class _Run:
         of_end, of_saved = from_end(jax.tree.unflatten(jax.tree.structure(values), cotangents))
 
         def retake(
-            index: Array, point: Point, carry: _Cotangents, undo: Any
+            driver: Driver, index: Array, point: Point, carry: _Cotangents, undo: Array | bool
         ) -> tuple[_Cotangents, Point]:
             """The cotangents, taken back through a step if `undo`; and the point after it."""
             which = self.next_breakpoint(index, point)
             limit = each(row)(breakpoints, which)
             (after, _), pullback, slots = jax.vjp(
-                lambda inputs, point, limit: self.step(inputs, index, point, limit),
+                lambda inputs, point, limit: self.step(driver, inputs, index, point, limit),
                 *(self.read, point, limit),
                 has_aux=True,
             )
@@ -191,40 +213,48 @@ class _Run:
                 of_point, totals, each(add)(carry.breakpoints, which, of_limit)
             ), after
 
-        def kept(block: Array) -> Point:
-            return each(lambda points: row(points, block))(self.tape.points)
+        def kept(phase: _Phase, block: Array) -> Point:
+            return each(lambda tape: tape.point_in(phase.driver.phase, block))(self.tape)
 
-        def undo_block(block: Array, carry: tuple[_Cotangents, Point]) -> tuple[_Cotangents, Point]:
-            start = blocks.first(block)
-            steps = jnp.minimum(blocks.first(block + 1), self.count) - start
+        def undo_step(phase: _Phase, index: Array, carry: _Cotangents) -> _Cotangents:
+            return retake(phase.driver, index, kept(phase, index), carry, True)[0]
+
+        def undo_block(
+            phase: _Phase, block: Array, carry: tuple[_Cotangents, Point]
+        ) -> tuple[_Cotangents, Point]:
+            start = jnp.maximum(blocks.first(block), phase.begin)
+            steps = jnp.minimum(blocks.first(block + 1), phase.end) - start
 
             # Up through the block and down again in one loop, so that a step is compiled once.
             def turn(number: Array, state: PyTree) -> PyTree:
                 cotangents, points, point = state
                 i, following = (steps - 1 - jnp.abs(steps - n) for n in (number + 1, number + 2))
-                cotangents, after = retake(start + i, point, cotangents, number >= steps - 1)
+                undo = number >= steps - 1
+                cotangents, after = retake(phase.driver, start + i, point, cotangents, undo)
                 points = put(points, i + 1, after)  # Before it is read, or XLA would copy it.
                 return cotangents, points, row(points, jnp.maximum(following, 0))
 
-            point = kept(block)
+            point = kept(phase, block)
             return lax.fori_loop(
                 zero, 2 * steps - 1, turn, (carry[0], put(carry[1], zero, point), point)
             )[:2]
 
         zeros = jax.tree.map(jnp.zeros_like, _Cotangents(first, self.read, breakpoints))
         carry = zeros._replace(point=of_end)
-        if blocks.length == 1:
-            carry = _backwards(self.count, lambda i, c: retake(i, kept(i), c, True)[0], carry)
-        else:
-            scratch = vary(rows_of(first, blocks.length + 1), self.axes)
-            carry, _ = _backwards(blocks.before(self.count), undo_block, (carry, scratch))
+        scratch = vary(rows_of(first, blocks.length + 1), self.axes)
+        for phase in reversed(self.phases):
+            if blocks.length == 1:
+                undo = functools.partial(undo_step, phase)
+                carry = _backwards(phase.begin, phase.end, undo, carry)
+            else:
+                ends = blocks.before(phase.begin + 1) - 1, blocks.before(phase.end)
+                undo = functools.partial(undo_block, phase)
+                carry, scratch = _backwards(*ends, undo, (carry, scratch))
         (at_start,) = from_start((carry.point, of_saved, carry.breakpoints))
         return at_start | {i: at_start[i] + total for i, total in carry.inputs.items()}
 
 
-def _either(flag: Array, chosen: PyTree, other: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, other)
-
-
-def _backwards(count: Array, body: Callable[[Array, PyTree], PyTree], carry: PyTree) -> PyTree:
-    return lax.fori_loop(jnp.int32(0), count, lambda i, carry: body(count - 1 - i, carry), carry)
+def _backwards(
+    begin: Array, end: Array, body: Callable[[Array, PyTree], PyTree], carry: PyTree
+) -> PyTree:
+    return lax.fori_loop(jnp.int32(0), end - begin, lambda i, c: body(end - 1 - i, c), carry)

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxcells.core.types import DType
 from jaxcells.ode.events.locate import Firing
-from jaxcells.ode.indexing import put, row, rows_of
+from jaxcells.ode.indexing import either, put, row, rows_of
 from jaxcells.ode.step import Choices, Point, Values
 
 _SHORT = 128
@@ -69,6 +69,8 @@ class Tape:
     # By the number of effects so far: a step, and the event that cut it short.
     firings: tuple[Array, Firing] | None
     choices: Array | None  # the method's
+    # For each phase after the first, the step that it starts with and the point before that.
+    handovers: tuple[tuple[Array, Point], ...] = ()
     sensitivities: Values | None = None  # of the values; see `sensitivity`
 
     @classmethod
@@ -92,12 +94,13 @@ class Tape:
         self, index: Array, point: Point, size: Array, lands: Array, choices: Choices
     ) -> "Tape":
         """Record an attempt at step `index`. What is not to be kept is overwritten later."""
+        choice = choices.method
         return dataclasses.replace(
             self,
             sizes=put(self.sizes, index, jnp.where(lands, _LANDS, _packed(size))),
             points=put(self.points, self.blocks.before(index), point.bare()),
             firings=self.firings and put(self.firings, _effects(point), (index, choices.firing)),
-            choices=put(self.choices, index, choices.method),
+            choices=self.choices if choice is None else put(self.choices, index, choice),
         )
 
     def read(self, index: Array, point: Point) -> Choices:
@@ -107,6 +110,18 @@ class Tape:
         step, firing = row(self.firings, _effects(point))
         which = jnp.where((step == index) & (index < self.steps), firing.which, -1)
         return Choices(row(self.choices, index), firing._replace(which=which))
+
+    def steps_of(self, phase: int) -> tuple[Array, Array]:
+        """The first step of a phase, and the one after its last."""
+        edges = [0 * self.steps, *(step for step, _ in self.handovers), self.steps]
+        return edges[phase], jnp.minimum(edges[phase + 1], self.steps)
+
+    def point_in(self, phase: int, block: Array) -> Point:
+        """The point before the first step that a phase takes in a block."""
+        if not phase:
+            return row(self.points, block)
+        step, point = self.handovers[phase - 1]
+        return either(step > self.blocks.first(block), point, row(self.points, block))
 
     def end(self, index: Array, start: Array, limit: Array) -> Array:
         """Where step `index` ended. It has no tangent."""
