@@ -165,10 +165,10 @@ def _tried(
 
     point, tangents = carry.point, carry.tangents
     if probe is None or tangents is None:
-        (_, found, changes), (taken, *signs) = trial(problem, point)
+        (_, found, changes), (taken, of_jacobian, slides) = trial(problem, point)
         probed = None
     else:
-        (_, found, _), (taken, *signs), tangents, probed, changes = probe.alongside(
+        (_, found, _), (taken, of_jacobian, slides), tangents, probed, changes = probe.alongside(
             trial, problem, point, tangents
         )
     sizes = adaptive.sizes(adaptive.judging(problem, taken), found, point.y)
@@ -176,7 +176,7 @@ def _tried(
         # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
         resolved = end - point.elapsed > resolved_size(point.elapsed)
         sizes = jax.tree.map(lambda a, b: jnp.maximum(a, resolved * b), sizes, probed)
-    return _Tried(taken, sizes, signs[0], signs[1], tangents, changes)
+    return _Tried(taken, sizes, of_jacobian, slides, tangents, changes)
 
 
 def _errors(

@@ -50,7 +50,7 @@ def run(
     handovers += [(carry.controller.accepted, carry.point.bare())] * driver.without_last
 
     point, counts, tape = carry.point, carry.controller, carry.tape
-    edges = [0, *(step for step, _ in handovers), counts.accepted]
+    edges = [jnp.int32(0), *(step for step, _ in handovers), counts.accepted]
     report = Report(
         carry.reason,
         counts.accepted,
@@ -175,8 +175,10 @@ def _last_resort(
     def go_on(state: tuple[Carry, Array]) -> tuple[Carry, Array]:
         carry, afresh = state
         now = is_failure(carry.reason) & ~afresh
-        kept = {"attempts": carry.attempts, "evaluations": carry.evaluations, "tape": carry.tape}
-        carry = either(now, *(each._replace(**dict.fromkeys(kept)) for each in (start, carry)))
-        return _until_left(driver, problem, probe, carry._replace(**kept)), afresh | now
+        fresh = start._replace(evaluations=carry.evaluations, tape=None)
+        # The tape needs no clearing: all of it that is read will have been written again.
+        chosen = either(now, fresh, carry._replace(tape=None))
+        carry = chosen._replace(attempts=carry.attempts, tape=carry.tape)
+        return _until_left(driver, problem, probe, carry), afresh | now
 
     return lax.while_loop(wanted, go_on, vary((carry, jnp.bool_(False)), varying_axes(problem)))

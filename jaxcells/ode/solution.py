@@ -114,7 +114,7 @@ class Solution:
         y_end: The state there, after any effect. On a failure, the last that was accepted.
 
     Example:
-        >>> sol = jc.solve(lambda t, y, k: -k * y, 1.0, [0, 2], 1.0, method=jc.Tsit5(), dense=True)
+        >>> sol = jc.solve(lambda t, y, k: -k * y, 1.0, [0, 2], 1.0, dense=True)
         >>> print(sol.t_end, sol.evaluate([1.0, 2.0, 3.0]))  # exp(−t), as far as it was solved
         2.0 [0.368 0.135   nan]
     """

@@ -86,8 +86,9 @@ def solve(
         ts: The times to save at. They may run backwards, repeat, and end in NaN as padding.
         args: Passed to `f`.
         t0: The time of `y0`. Default: `ts[0]`.
-        method: `Rodas5P()`, `Rodas4()`, `Rosenbrock23()` or, without stiffness, `Tsit5()`,
-            `Dopri5()` or `DOP853()`. `RK4()` and `Euler()` need `fixed_steps`.
+        method: `Auto()` chooses as it goes. Or, for stiff problems, `Rodas5P()`, `Rodas4()`,
+            `Rosenbrock23()` or `ROCK4()`; for others `Tsit5()`, `Dopri5()` or `DOP853()`; and with
+            `fixed_steps`, `RK4()` or `Euler()` too.
         rtol: The relative tolerance of each step.
         atol: The absolute tolerance: a scalar, or a pytree like `y0`. Default: 1e-6, times the
             largest entry that the state has had while that is below 1.

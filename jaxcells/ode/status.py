@@ -44,7 +44,7 @@ class SolveError(RuntimeError):
 
     Example:
         >>> try:
-        ...     jc.solve(lambda t, y, args: y**2, 1.0, [0, 2], method=jc.Tsit5())  # 1 / (1 − t)
+        ...     jc.solve(lambda t, y, args: y**2, 1.0, [0, 2])  # 1 / (1 − t)
         ... except jc.SolveError as error:
         ...     print(error)
         solve failed with STEP_TOO_SMALL at t = ... the solution blows up: ...

@@ -84,7 +84,7 @@ def steady_state(
         >>> def exchange(t, y, k):
         ...     flux = k * y[0] - y[1]
         ...     return jnp.stack([-flux, flux])
-        >>> result = jc.steady_state(exchange, jnp.array([8.0, 0.0]), 3.0, method=jc.Tsit5())
+        >>> result = jc.steady_state(exchange, jnp.array([8.0, 0.0]), 3.0)
         >>> print(result.ok, result.y)  # The total stays 8.
         True [2. 6.]
     """

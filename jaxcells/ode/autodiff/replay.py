@@ -248,8 +248,8 @@ class _Run:
                 carry = _backwards(phase.begin, phase.end, undo, carry)
             else:
                 ends = blocks.before(phase.begin + 1) - 1, blocks.before(phase.end)
-                undo = functools.partial(undo_block, phase)
-                carry, scratch = _backwards(*ends, undo, (carry, scratch))
+                body = functools.partial(undo_block, phase)
+                carry, scratch = _backwards(*ends, body, (carry, scratch))
         (at_start,) = from_start((carry.point, of_saved, carry.breakpoints))
         return at_start | {i: at_start[i] + total for i, total in carry.inputs.items()}
 

@@ -80,7 +80,8 @@ def weighed(
         phase, size, regrets = standing.phase, last.next_size, list(standing.regrets)
         longest = jnp.maximum(standing.longest, last.size)
         for number, method in sorted(later.items(), reverse=True):
-            gain, cost, suits = gain_of(method.error_order), stiff_cost, True
+            gain = gain_of(method.error_order)
+            cost, suits = jnp.full_like(gain, stiff_cost), held
             if not method.implicit:
                 gain = jnp.minimum(gain, rock4.reach(gain.dtype) / h_rho)
                 cost, suits = rock4.stages(gain * h_rho), against > _REAL * h_rho * along

@@ -35,7 +35,7 @@ class Event:
         ...     return jnp.stack([y[1], -g])
         >>> bounce = jc.Event(lambda t, y, g: y[0], lambda t, y, g: y.at[1].mul(-0.5), direction=-1)
         >>> y0 = jnp.array([5.0, 0.0])  # height and velocity
-        >>> sol = jc.solve(falling, y0, [0, 2.6], 10.0, method=jc.Tsit5(), events=bounce)
+        >>> sol = jc.solve(falling, y0, [0, 2.6], 10.0, events=bounce)
         >>> print(sol.events[0].count, sol.events[0].ts[:4])
         3 [1.  2.  2.5 nan]
     """
@@ -74,7 +74,7 @@ class Jumps:
         >>> amounts = jnp.array([8.0, 4.0])
         >>> doses = jc.Jumps([0, 2], lambda t, y, k, i: y + amounts[i])
         >>> k, ts = np.log(2), [0, 1, 2, 3]  # a half-life of 1
-        >>> sol = jc.solve(lambda t, y, k: -k * y, 0.0, ts, k, method=jc.Tsit5(), events=doses)
+        >>> sol = jc.solve(lambda t, y, k: -k * y, 0.0, ts, k, events=doses)
         >>> print(sol.ys)
         [8. 4. 6. 3.]
     """

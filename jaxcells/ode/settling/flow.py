@@ -1,5 +1,6 @@
 """The flow that is followed: its equation, and one solve of it."""
 
+from jaxcells.ode.methods.auto import Auto
 import dataclasses
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ class Flow(NamedTuple):
     """All that the compiled search depends on, other than the arrays of its `Problem`."""
 
     equation: Equation
-    method: Method
+    method: Method | Auto
     max_steps: int
     dtype: DType
 
