@@ -1,5 +1,6 @@
 """Factoring a square matrix once, to solve with it several times."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ from jaxcells.core.memory import check_fits
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import DType
 from jaxcells.linalg.sparse.direct import sparse_solver
-from jaxcells.linalg.sparse.matrix import SparseMatrix
+from jaxcells.linalg.sparse.matrix import SparseMatrix, take
 from jaxcells.linalg.sparse.symbolic import plan_for
 
 Solver: TypeAlias = Callable[[Array], Array]
@@ -21,6 +22,8 @@ Matrix: TypeAlias = Array | SparseMatrix
 # Up to this size the time goes into launching operations, not into arithmetic, so one inverse and
 # plain products beat triangular solves.
 INVERT_UP_TO = 24
+# LLVM leaves a shorter row in scalar code, so a row of at least half this length is padded to it.
+_VECTORISED = 32
 
 
 def factor(
@@ -104,17 +107,37 @@ def _closed(matrix: Array, marked: Array) -> Array:
 
 
 def gauss_jordan(matrix: Array) -> Array:
-    """The inverse, with partial pivoting, in operations that XLA can compile into one kernel."""
+    """The inverse, with partial pivoting, in operations that XLA can compile into one kernel.
+
+    Step k solves the pivot's equation for unknown k, and the column of that unknown then stands
+    for the right side of that equation. So no identity is carried along, and no rows are swapped.
+    """
     size = len(matrix)
-    index = jnp.arange(size)
+    width = max(size, _VECTORISED) if 2 * size >= _VECTORISED else size
+    at = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+    put = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
+    index = lax.iota(jnp.int32, width)
 
-    def eliminate(k: Array, table: Array) -> Array:
-        column = lax.dynamic_index_in_dim(table, k, 1, keepdims=False)
-        p = jnp.argmax(jnp.where(index >= k, jnp.abs(column), -1))
-        pivot_row = lax.dynamic_index_in_dim(table, p, 0) / column[p]
-        swapped = jnp.where((index == p)[:, None], lax.dynamic_index_in_dim(table, k, 0), table)
-        multipliers = jnp.where(index == p, column[k], column)[:, None]
-        return jnp.where((index == k)[:, None], pivot_row, swapped - multipliers * pivot_row)
+    def pivot(k: Array, table: Array, turns: Array) -> tuple[Array, Array, Array]:
+        column = at(table, k, 1)
+        p = lax.argmax(jnp.where(turns < 0, lax.abs(column), -1), 0, jnp.int32)
+        return p, column, jnp.where(index == k, 1, at(table, p)) / at(column, p)
 
-    table = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], 1)
-    return jax.lax.fori_loop(0, size, eliminate, table)[:, size:]
+    # The pivot is carried in, or XLA would compute its row again for every entry.
+    def exchange(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        table, turns, pivots, p, column, row = carry
+        table = put(
+            table * (index != k).astype(row.dtype)[None] - column[:, None] * row[None], row, p
+        )
+        turns = put(turns, k, p)
+        return table, turns, put(pivots, p, k), *pivot(lax.min(k + 1, last), table, turns)
+
+    table, first, last = (
+        jnp.pad(matrix, ((0, 0), (0, width - size))),
+        jnp.int32(0),
+        jnp.int32(size - 1),
+    )
+    none = jnp.full_like(matrix, -1, jnp.int32, shape=size)
+    start = table, none, none, *pivot(first, table, none)
+    table, turns, pivots, *_ = lax.fori_loop(first, jnp.int32(size), exchange, start)
+    return take(table.ravel(), pivots[:, None] * width + turns[None])

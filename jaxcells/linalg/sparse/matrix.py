@@ -91,7 +91,7 @@ class SparseMatrix:
         )
 
 
-def take(vector: Array, indices: np.ndarray) -> Array:
+def take(vector: Array, indices: np.ndarray | Array) -> Array:
     """`vector[indices]`, for indices that are in range."""
     return (
         jnp.asarray(vector).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
