@@ -27,8 +27,18 @@ def is_written(segments: Array) -> Array:
 
 def evaluate(segment: Array, elapsed: Array, size: int) -> Array:
     """The state, of `size` entries, at a time within the segment."""
-    theta = (elapsed - segment[0]) / jnp.where(is_written(segment), segment[1], 1)
-    y, increment, *coefficients = segment[2:].reshape(-1, size)
+    return from_parts(parts(segment, size), elapsed[None])
+
+
+def parts(segments: Array, size: int) -> list[Array]:
+    """Along the last axis: the start, the length, y, the increment and the coefficients."""
+    return jnp.split(segments, [1, *range(2, segments.shape[-1], size)], -1)
+
+
+def from_parts(parts: list[Array], elapsed: Array) -> Array:
+    """`evaluate`, given the `parts`. The time has an axis of size 1, as the start does."""
+    start, length, y, increment, *coefficients = parts
+    theta = (elapsed - start) / jnp.where(length > 0, length, 1)
     return polynomial(y, increment, coefficients, theta)
 
 

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.unvmap import where_needed
 from jaxcells.core.memory import check_fits
+from jaxcells.linalg.sparse.matrix import take
 from jaxcells.ode import dense
 from jaxcells.ode.control.shift import tangent_of
 from jaxcells.ode.indexing import count_below, count_up_to, row, rows_of
@@ -91,14 +93,23 @@ class Segments(Saver):
             starts = dense.starts(rows, report.accepted)
             ys = jax.vmap(dense.at, (None, None, 0, None))(rows, starts, times, values.y)
         else:
-            filled = jnp.where(dense.is_written(rows[:-1]), jnp.arange(len(rows) - 1), 0)
-            segments = jnp.where(reached[:, None], rows[jax.lax.cummax(filled)], 0)
-            ys = jax.vmap(dense.evaluate, (0, 0, None))(segments, times, len(problem.y0))
+            serving = _serving(dense.is_written(rows[:-1]))
+            # Gathered part by part, the rows are read in place and never copied.
+            parts = [take(part, serving) for part in dense.parts(rows, len(problem.y0))]
+            parts = [jnp.where(reached[:, None], part, 0) for part in parts]
+            ys = dense.from_parts(parts, times[:, None])
         if self.from_start:
             ys = jnp.where((saves >= report.elapsed)[:, None], values.y[None], ys)
         if is_early:
             ys = jnp.where((saves < 0)[:, None], problem.y0[None], ys)
         return ys, reached
+
+
+def _serving(written: Array) -> Array:
+    """For each save, the last row up to its own that holds a step."""
+    own = jnp.where(written, jnp.arange(len(written), dtype=jnp.int32), 0)
+    # The branch keeps XLA from fusing this into the gather, and repeating it for every entry.
+    return where_needed(written.any(), lambda: jax.lax.cummax(own), own)
 
 
 def _read_at(problem: Problem) -> Array:
