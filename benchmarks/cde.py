@@ -1,6 +1,5 @@
 """One training step of a neural CDE beside the same model in Diffrax, at equal error."""
 
-import argparse
 import functools
 
 import diffrax
@@ -11,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 import jaxcells as jc
 from benchmarks import ladders, timing
-from benchmarks.ode_lstm import OPTIMISER, training_step
+from benchmarks.ode_lstm import OPTIMISER, beside_methods, compiled, parsed, training_step
 
 BATCH, STEPS, INPUT, HIDDEN, WIDTH = 32, 100, 4, 32, 64
 LAYER = jc.Chain(
@@ -22,7 +21,7 @@ MAX_STEPS = 768  # of Diffrax, over a whole series. It keeps a checkpoint for ea
 
 
 def cde(**options):
-    cell = jc.CDECell(INPUT, HIDDEN, LAYER, method=jc.Tsit5(), **options)
+    cell = jc.CDECell(INPUT, HIDDEN, LAYER, **options)
     return jc.Recurrence(cell, return_sequence=False)
 
 
@@ -71,9 +70,7 @@ def series():
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.cde", description=__doc__)
-    parser.add_argument("--budget", type=float, default=6.0, help="seconds of timing a row")
-    budget = parser.parse_args().budget
+    options = parsed("cde", __doc__, 6.0)
     print(timing.environment("diffrax"), end="\n\n")
 
     params, _ = jc.setup(jax.random.key(0), cde())
@@ -86,10 +83,12 @@ def main():
     def error(call):
         return np.linalg.norm(np.array(ravel_pytree(call()[0])[0]) - exact) / np.linalg.norm(exact)
 
+    if options.methods:
+        beside_methods(by_jaxcells, args, error, options)
+        return
     ours = []
-    for rtol in (1e-3, 1e-5):
-        step = training_step(functools.partial(by_jaxcells, rtol=rtol, atol=rtol / 10))
-        call = functools.partial(timing.compile_timed(step, *args)[0], *args)
+    for rtol in options.rtols:
+        call, _ = compiled(by_jaxcells, args, rtol)
         ours.append(ladders.Rung(error(call), call))
 
     settings, rtols = {}, np.logspace(0, -6, 13).tolist()
@@ -102,7 +101,7 @@ def main():
 
     rows = []
     for rung in ours:
-        seconds, theirs = ladders.race(rung, settings, budget)
+        seconds, theirs = ladders.race(rung, settings, options.budget)
         best = min(theirs, key=theirs.get)
         rows.append((f"{rung.error:.0e}", *ladders.compared(seconds, theirs[best]), best))
     print(timing.table(("gradient's error", "ms", "Diffrax, ms", "speed", "its setting"), rows))

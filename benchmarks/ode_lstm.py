@@ -20,10 +20,11 @@ from benchmarks.flax_weights import flax_variables
 BATCH, STEPS, INPUT, HIDDEN, WIDTH = 32, 50, 12, 32, 64
 DRIFT = jc.Chain(jc.Dense(HIDDEN, WIDTH, activation=jnp.tanh), jc.Dense(WIDTH, HIDDEN))
 OPTIMISER = optax.adam(1e-3)
+METHODS = "Tsit5", "ROCK4", "Rodas5P"
 
 
 def ode_rnn(**options):
-    return jc.ODERNNCell(jc.LSTMCell(INPUT, HIDDEN), DRIFT, method=jc.Tsit5(), **options)
+    return jc.ODERNNCell(jc.LSTMCell(INPUT, HIDDEN), DRIFT, **options)
 
 
 def by_jaxcells(params, xs, times, **options):
@@ -102,10 +103,52 @@ def training_step(model):
     return step
 
 
+def parsed(name, description, budget):
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
+    parser.add_argument("--budget", type=float, default=budget, help="seconds of timing a row")
+    parser.add_argument("--rtols", nargs="+", type=float, default=[1e-3, 1e-5], help="ours")
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, help="compare with these of ours, not with peers"
+    )
+    return parser.parse_args()
+
+
+def compiled(model, args, rtol, **options):
+    """Our training step as a call, and the seconds to compile it."""
+    step = training_step(functools.partial(model, rtol=rtol, atol=rtol / 10, **options))
+    jax.clear_caches()
+    program, compiling = timing.compile_timed(step, *args)
+    return functools.partial(program, *args), compiling
+
+
+def beside_methods(model, args, error, options):
+    """Print the default's time over that of each single method, at the default's error."""
+    rows = []
+    for rtol in options.rtols:
+        call, compiling = compiled(model, args, rtol)
+        ours, each, compiles = ladders.Rung(error(call), call), {}, {}
+        for name in options.methods:
+            ladder = []
+            # The same tolerance, and if that gives another error, a second on its other side.
+            while len(ladder) < 2 and all(abs(r.error / ours.error - 1) > 0.2 for r in ladder):
+                factor = np.clip((ours.error / ladder[0].error) ** 1.5, 1e-2, 1e2) if ladder else 1
+                call, compiles[name] = compiled(
+                    model, args, rtol * float(factor), method=getattr(jc, name)()
+                )
+                ladder.append(ladders.Rung(error(call), call))
+            each[name] = sorted(ladder, key=lambda rung: -rung.error)
+        seconds, theirs = ladders.race(ours, each, options.budget)
+        for name, other in theirs.items():
+            times = *map(timing.milliseconds, (seconds, other)), f"{seconds / other:.2f}×"
+            rows.append(
+                (f"{ours.error:.0e}", name, *times, f"{compiling:.1f}", f"{compiles[name]:.1f}")
+            )
+    header = "gradient's error", "method", "default, ms", "its ms", "default over it"
+    print(timing.table((*header, "compile, s", "its compile, s"), rows))
+
+
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.ode_lstm", description=__doc__)
-    parser.add_argument("--budget", type=float, default=3.0, help="seconds of timing a row")
-    budget = parser.parse_args().budget
+    options = parsed("ode_lstm", __doc__, 3.0)
     print(timing.environment("flax", "diffrax", "tinydiffeq"), end="\n\n")
 
     rng, (params, _) = np.random.default_rng(0), jc.setup(jax.random.key(0), ode_rnn())
@@ -123,12 +166,12 @@ def main():
     def error(call):
         return np.linalg.norm(np.array(ravel_pytree(call()[0])[0]) - exact) / np.linalg.norm(exact)
 
+    if options.methods:
+        beside_methods(by_jaxcells, args, error, options)
+        return
     ours = []
-    for rtol in (1e-3, 1e-5):
-        step = training_step(functools.partial(by_jaxcells, rtol=rtol, atol=rtol / 10))
-        jax.clear_caches()
-        program, compiling = timing.compile_timed(step, *args)
-        call = functools.partial(program, *args)
+    for rtol in options.rtols:
+        call, compiling = compiled(by_jaxcells, args, rtol)
         ours.append((ladders.Rung(error(call), call), compiling))
 
     settings, compiles, rtols = {}, {}, np.logspace(-1, -6, 11).tolist()
@@ -143,7 +186,7 @@ def main():
     rows = []
     for (rung, compiling), library in itertools.product(ours, ("Diffrax", "tinydiffeq")):
         own = {key: ladder for key, ladder in settings.items() if key[0][0] == library}
-        seconds, theirs = ladders.race(rung, own, budget)
+        seconds, theirs = ladders.race(rung, own, options.budget)
         peer, dt0 = min(theirs, key=theirs.get)
         times = ladders.compared(seconds, theirs[peer, dt0])
         setting = f"{library}, max_steps={peer[1]}, dt0={dt0}"

@@ -6,8 +6,8 @@ from pathlib import Path
 import jax
 
 from benchmarks import timing
-from benchmarks.stiff import growth, report
-from benchmarks.stiff.parts import PARTS, Study
+from benchmarks.stiff import growth, reference, report
+from benchmarks.stiff.parts import PARTS, PEERS, Study
 from benchmarks.stiff.problems import DEFAULT, PROBLEMS
 
 
@@ -17,17 +17,19 @@ def main() -> None:
     parser.add_argument(
         "--parts",
         nargs="+",
-        choices=[*PARTS, "growth"],
+        choices=[*PARTS, "growth", "cube"],
         default=list(PARTS),
-        help="default: all but growth, which has its own problem",
+        help="default: all but growth and cube, which have their own problems",
     )
     parser.add_argument(
         "--problems",
         nargs="+",
         choices=PROBLEMS,
         default=DEFAULT,
-        help="default: all but the Brusselators",
+        help="default: all but inline and the Brusselators",
     )
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
+    parser.add_argument("--cube", type=int, default=growth.CUBE, help="about how many states")
     parser.add_argument(
         "--states", nargs="+", type=int, default=growth.STATES, help="the sizes for growth"
     )
@@ -43,17 +45,24 @@ def main() -> None:
         default=Path(__file__).parents[2] / "docs" / "figures",
         help="the folder for the diagrams (default: docs/figures)",
     )
+    parser.add_argument("--no-figures", dest="figures", action="store_const", const=None)
+    parser.add_argument(
+        "--keep", type=Path, help="a folder for the references; empty it if a problem changes"
+    )
     options = parser.parse_args()
+    reference.KEEP = options.keep
     jax.config.update("jax_enable_x64", True)
 
     print(timing.environment("diffrax", "tinydiffeq", "scipy", "casadi", "pydiffsol"), flush=True)
     figures = []
     for problem in (p for name in options.problems for p in PROBLEMS[name](options.seeds)):
-        study = Study(problem, options.budget, options.figures)
+        study = Study(problem, options.budget, options.figures, peers=options.peers)
         for part in (PARTS[name] for name in options.parts if name in PARTS):
             figures.extend(part(study))
     if "growth" in options.parts:
         figures.extend(growth.measure(options.states, options.budget))
+    if "cube" in options.parts:
+        figures.extend(growth.cube(options.cube, "casadi" in options.peers))
     print(f"\n## Summary\n\n{report.summary(figures)}")
 
 

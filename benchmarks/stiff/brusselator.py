@@ -14,7 +14,7 @@ PADDING = {"Dirichlet": "constant", "periodic": "wrap", "no-flux": "edge"}
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """Points in the unit interval or square, with one of the boundaries in `PADDING`."""
+    """Points in the unit interval, square or cube, with one of the boundaries in `PADDING`."""
 
     shape: tuple[int, ...]
     boundary: str

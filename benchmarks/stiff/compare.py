@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import timing
 from benchmarks.stiff.programs import Bind, Call
-from benchmarks.stiff.solvers import Solver
+from benchmarks.stiff.solvers import Result, Solver
 
 TARGETS = (1e-3, 1e-6)
 TOLERANCES = tuple(np.logspace(0, -12, 25).tolist())
@@ -28,6 +28,7 @@ class Point(NamedTuple):
     steps: float
     rough: float
     call: Call
+    by_method: str = ""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,7 +92,7 @@ def sweep(
         result = jax.block_until_ready(call())
         rough, steps = clock() - start, float(np.max(result.steps))
         if np.all(result.ok) and math.isfinite(found := error(result.value)):
-            points.append(Point(rtol, found, steps, rough, call))
+            points.append(Point(rtol, found, steps, rough, call, by_method(result)))
             if found <= min(TARGETS):
                 break
         # A loose tolerance may diverge, and one run may be disturbed: neither ends a sweep.
@@ -100,6 +101,12 @@ def sweep(
         if strikes == 2:
             break
     return Curve(solver, setting, tuple(points))
+
+
+def by_method(result: Result) -> str:
+    """The accepted steps of each of our methods that ran."""
+    counts = ((name, int(np.max(steps))) for name, steps in (result.by_method or {}).items())
+    return ", ".join(f"{name} {steps}" for name, steps in counts if steps)
 
 
 def contenders(curves: Sequence[Curve]) -> list[Solver]:

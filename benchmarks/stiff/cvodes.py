@@ -16,6 +16,7 @@ LINEAR = {
     "qr": {"linear_solver": "qr"},
     "csparse": {"linear_solver": "csparse"},
     "gmres": {"newton_scheme": "gmres", "use_preconditioner": False},
+    "bcgstab": {"newton_scheme": "bcgstab", "use_preconditioner": False},
 }
 _QUADRATURE, _POLYNOMIAL = {"quad_err_con": True}, {"interpolation_type": "polynomial"}
 MODES = {
@@ -68,7 +69,8 @@ def prepare(
             of_y0, of_p = derive(integrator, inputs, factor * seeds, problem.vary_y0)
             output = casadi.vertcat(of_y0[restore] if problem.vary_y0 else [], of_p) / factor
     function = casadi.Function("job", [], [output])
-    steps = _steps(integrator, y0, constants)
+    # Counting takes another solve, which is too dear in three dimensions.
+    steps = np.nan if problem.grid and problem.grid.ndim == 3 else _steps(integrator, y0, constants)
 
     def run() -> Result:
         try:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.stiff.compare import TARGETS, Race
 
 COLOURS = {"jaxcells": "#0072b2", "diffrax": "#d55e00", "tinydiffeq": "#009e73", "scipy": "#666666"}
-COLOURS |= {"casadi": "#cc79a7", "casadi matrix-free": "#e69f00", "diffsol": "#000000"}
+COLOURS |= {"casadi": "#cc79a7", "diffsol": "#000000"}
 
 
 def draw(race: Race, title: str, folder: Path) -> None:

@@ -1,22 +1,25 @@
-"""How our time and memory grow with the number of states, on the 1-D Brusselator."""
+"""Large systems: how time and memory grow along a line, and what they are on a cube."""
 
+import functools
 import multiprocessing
 import resource
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.stiff import problems, programs
+from benchmarks.stiff import compare, native, problems, programs, reference
 from benchmarks.stiff.report import Figure, Row
-from benchmarks.stiff.solvers import RODAS5P
+from benchmarks.stiff.solvers import DEFAULT, Solver
 
 STATES = (1_000, 10_000, 100_000)
 RTOL = 1e-5
+CUBE, CUBE_ERROR = 100_000, 1e-3
 
 
 class Cost(NamedTuple):
@@ -37,8 +40,7 @@ def measure(sizes: Sequence[int], budget: float) -> Iterator[Figure]:
     for program in ("solve", "gradient"):
         costs = []
         for states in sizes:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                cost = fresh.submit(_cost, program, states, budget).result()
+            cost = _in_new_process(problems.brusselator_1d, states, program, RTOL, budget)
             times = f"{cost.compiling:.1f}", timing.milliseconds(cost.seconds)
             memory = (f"{size / 1e6:.1f}" for size in (cost.xla, cost.before, cost.peak))
             row = program, f"{states:,}", cost.steps, *times, *memory
@@ -51,19 +53,80 @@ def measure(sizes: Sequence[int], budget: float) -> Iterator[Figure]:
             yield Figure(Row.GROWTH_MEMORY, case, new.xla / old.xla * small / large)
 
 
-def _cost(name: str, states: int, budget: float) -> Cost:
+def cube(states: int, with_cvodes: bool) -> Iterator[Figure]:
+    """A solve and a gradient on the 3-D Brusselator, at one error. Each call is timed once."""
+    problem, rows = problems.brusselator_3d(states), []
+    jobs = {
+        "solve": (programs.single, reference.state_error, [native.KRYLOV]),
+        "gradient": (
+            programs.gradient,
+            reference.gradient_error,
+            native.gradient_ways(native.KRYLOV, problem),
+        ),
+    }
+    for name, (kind, measure, peers) in jobs.items():
+        error = functools.partial(measure, problem)
+        ours = _climb(programs.bound(kind, problem, DEFAULT), DEFAULT, {}, error)
+        seconds, last = ours.rough(CUBE_ERROR), ours.bracket(CUBE_ERROR)[-1]
+        cost = _in_new_process(problems.brusselator_3d, states, name, last.rtol, 0)
+        rows.append(
+            (
+                name,
+                "jaxcells",
+                last.by_method,
+                f"{seconds:.2f}",
+                f"{cost.compiling:.1f}",
+                cost.peak // 10**6,
+            )
+        )
+        theirs = []
+        for peer, setting in ((p, s) for p in peers * with_cvodes for s in p.settings()):
+            curve = _climb(programs.bound(kind, problem, peer), peer, setting, error)
+            theirs.append(curve.rough(CUBE_ERROR))
+            rows.append((name, "CVODES", ", ".join(setting.values()), f"{theirs[-1]:.2f}", "", ""))
+        if theirs:
+            yield Figure(Row.CUBE, name, min(theirs) / seconds)
+    header = "program", "solver", "steps or setting", "s", "compile, s", "peak, MB"
+    print(f"\n### {problem.name}: at error {CUBE_ERROR:.0e}\n\n{timing.table(header, rows)}")
+
+
+def _climb(
+    bind: programs.Bind, solver: Solver, setting: dict[str, Any], error: Callable[[Any], float]
+) -> compare.Curve:
+    """The runs around `CUBE_ERROR`. Each is dear, so this starts there and goes either way."""
+    points, rtol = [], CUBE_ERROR
+    while 1e-8 < rtol < 0.2 and len({point.error <= CUBE_ERROR for point in points}) < 2:
+        call, start = bind(rtol, setting), time.perf_counter()
+        result = jax.block_until_ready(call())
+        spent, found = time.perf_counter() - start, error(result.value) if result.ok else np.inf
+        points.append(
+            compare.Point(rtol, found, result.steps, spent, call, compare.by_method(result))
+        )
+        rtol *= 10 ** (0.5 if found <= CUBE_ERROR else -0.5)
+    points = sorted((p for p in points if p.error < np.inf), key=lambda point: -point.rtol)
+    return compare.Curve(solver, setting, tuple(points))
+
+
+def _in_new_process(*job: Any) -> Cost:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(_cost, *job).result()
+
+
+def _cost(
+    make: Callable[[int], problems.Problem], states: int, name: str, rtol: float, budget: float
+) -> Cost:
     jax.config.update("jax_enable_x64", True)
     jax.devices()
-    before, problem = _peak_resident(), problems.brusselator_1d(states)
+    before, problem = _peak_resident(), make(states)
     if name == "solve":
-        program = programs.single(problem, RODAS5P)
+        program = programs.single(problem, DEFAULT)
     else:
-        program = programs.gradient(problem, RODAS5P, np.ones(states))
-    compiled, compiling = timing.compile_timed(program.function, *program.arguments(RTOL, {}))
-    call = program.bind(compiled)(RTOL, {})
+        program = programs.gradient(problem, DEFAULT, np.ones(problem.y0.size))
+    compiled, compiling = timing.compile_timed(program.function, *program.arguments(rtol, {}))
+    call = program.bind(compiled)(rtol, {})
     if not (result := call()).ok:
         raise RuntimeError(f"{problem.name}: the {name} failed.")
-    seconds = timing.medians({name: call}, budget=budget)[name]
+    seconds = timing.medians({name: call}, budget=budget)[name] if budget else np.nan
     memory = compiled.memory_analysis()
     xla = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
     return Cost(int(result.steps), compiling, seconds, xla, before, _peak_resident())

@@ -13,7 +13,7 @@ from scipy.integrate import odeint, solve_ivp
 from benchmarks.stiff.problems import Problem
 from benchmarks.stiff.solvers import Result, Solver
 
-CASADI, KRYLOV, SCIPY, DIFFSOL = "casadi", "casadi matrix-free", "scipy", "diffsol"
+CASADI, SCIPY, DIFFSOL = "casadi", "scipy", "diffsol"
 
 
 def _cvodes(*job: Any, **setting: Any) -> Callable[[], Result]:
@@ -103,12 +103,12 @@ def gradient_ways(solver: Solver, problem: Problem) -> list[Solver]:
     return [dataclasses.replace(solver, grid={"mode": modes, **solver.grid})]
 
 
-def _cvodes_with(library: str, **grid: Any) -> Solver:
-    return Solver(library, "CVODES", _cvodes, grid, host=True)
+def _cvodes_with(**grid: Any) -> Solver:
+    return Solver(CASADI, "CVODES", _cvodes, grid, host=True)
 
 
 LSODA = Solver(SCIPY, "LSODA", _lsoda, host=True)
-CVODES = _cvodes_with(CASADI, linear=("qr", "csparse"))
+CVODES = _cvodes_with(linear=("qr", "csparse"))
 DIFFSOLS = tuple(
     Solver(
         DIFFSOL,
@@ -119,16 +119,13 @@ DIFFSOLS = tuple(
     )
     for method in ("bdf", "esdirk34", "tr_bdf2")
 )
+KRYLOV = _cvodes_with(linear=("gmres", "bcgstab"))
 _SCIPY = (
     Solver(SCIPY, "banded LSODA", _banded, {"jacobian": ("exact", "differences")}, host=True),
     Solver(SCIPY, "sparse BDF", _bdf, host=True),
 )
 # By the number of dimensions. The likely winners of a library come first.
 SPARSE = {
-    1: (_cvodes_with(CASADI, linear=("qr", "csparse"), ordering=("narrow",)), *_SCIPY),
-    2: (
-        _cvodes_with(CASADI, linear=("csparse",), ordering=("minimum degree",)),
-        _cvodes_with(KRYLOV, linear=("gmres",)),
-        *_SCIPY,
-    ),
+    1: (_cvodes_with(linear=("qr", "csparse"), ordering=("narrow",)), *_SCIPY),
+    2: (KRYLOV, _cvodes_with(linear=("csparse",), ordering=("minimum degree",)), *_SCIPY),
 }

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,12 +12,16 @@ import numpy as np
 from benchmarks import timing
 from benchmarks.stiff import compare, native, programs, reference, report, solvers
 from benchmarks.stiff.compare import TARGETS, TOLERANCES, Curve, Race
-from benchmarks.stiff.native import CASADI, DIFFSOL, KRYLOV, SCIPY
+from benchmarks.stiff.native import CASADI, DIFFSOL, SCIPY
 from benchmarks.stiff.problems import Problem
 from benchmarks.stiff.report import Figure, Row
-from benchmarks.stiff.solvers import KVAERNO5, NON_STIFF, OURS, RODAS5P, STIFF, Solver
+from benchmarks.stiff.solvers import DEFAULT, KVAERNO5, NON_STIFF, OURS, RODAS5P, STIFF, Solver
 
 SMALL, LARGE = 20, 100  # The most states in a batch, and the fewest for LSODA.
+PEERS = ("diffrax", "tinydiffeq", CASADI, DIFFSOL, SCIPY)
+OUT_OF_REACH = (
+    4  # A method that takes this many times the default's time at one `rtol` is left out.
+)
 
 
 @dataclasses.dataclass
@@ -26,26 +29,27 @@ class Study:
     """The measurements of one problem, with `budget` seconds of timing for each.
 
     Diagrams go to the folder `figures`, if there is one. `solvers` replaces the usual choice, and
-    must start with ours.
+    must start with ours. Only the libraries in `peers` take part.
     """
 
     problem: Problem
     budget: float
     figures: Path | None
     solvers: Sequence[Solver] = ()
+    peers: Sequence[str] = PEERS
 
     @functools.cached_property
     def curves(self) -> list[Curve]:
         """The sweep of one solve, for every setting of every solver."""
         methods = self.solvers or _usual(self.problem)
+        methods = [solver for solver in methods if solver.library in (OURS, *self.peers)]
         return self._sweeps(programs.single, reference.state_error, methods)
 
     def solve(self) -> Iterator[Figure]:
         """One solve."""
         race = self._race("solve", self.curves, draw=True)
         if grid := self.problem.grid:
-            yield from self._ratios((Row.LINE, Row.SQUARE)[grid.ndim - 1], race, [CASADI, SCIPY])
-            yield from self._ratios(Row.SQUARE_KRYLOV, race, [KRYLOV])
+            yield from self._ratios((Row.LINE, Row.SQUARE)[grid.ndim - 1], race)
         else:
             rows = {"diffrax": Row.DIFFRAX, "tinydiffeq": Row.TINYDIFFEQ}
             rows |= {SCIPY: Row.LSODA, CASADI: Row.CVODES, DIFFSOL: Row.DIFFSOL}
@@ -54,14 +58,14 @@ class Study:
     def gradient(self) -> Iterator[Figure]:
         """A gradient, by every way and setting of each method that was a contender for a solve."""
         problem = self.problem
-        if problem.grid and problem.grid.ndim > 1:
-            return
         ours, *peers = compare.contenders(self.curves)
         ways = [ours, *(way for peer in peers for way in self._gradient_ways(peer))]
         curves = self._sweeps(programs.gradient, reference.gradient_error, ways)
         race = self._race("gradient", curves, draw=True)
         if problem.grid:
-            yield from self._ratios(Row.LINE_GRADIENT, race, [CASADI])
+            yield from self._ratios(
+                (Row.LINE_GRADIENT, Row.SQUARE_GRADIENT)[problem.grid.ndim - 1], race
+            )
         else:
             rows = {"diffrax": Row.GRADIENT, "tinydiffeq": Row.TINYDIFFEQ_GRADIENT}
             rows |= {CASADI: Row.CVODES_GRADIENT, DIFFSOL: Row.DIFFSOL_GRADIENT}
@@ -87,21 +91,31 @@ class Study:
             )
         yield from self._ratios(Row.VMAP, self._race(f"vmap of {reference.BATCH}", curves))
 
+    def methods(self) -> Iterator[Figure]:
+        """The default beside our methods: a solve, then a gradient by those that came near."""
+        curves = self._sweeps(programs.single, reference.state_error, [DEFAULT])
+        singles = [solver for solver in solvers.SINGLE if self._within_reach(solver)]
+        curves += self._sweeps(programs.single, reference.state_error, singles)
+        race = self._race("solve, by our methods", curves)
+        yield from self._over_best("solve", race)
+        least = {t: min(race.cost(s.library, t) for s in singles or [DEFAULT]) for t in TARGETS}
+        near = [s for s in singles if any(race.cost(s.library, t) <= 2 * least[t] for t in TARGETS)]
+        curves = self._sweeps(programs.gradient, reference.gradient_error, [DEFAULT, *near])
+        yield from self._over_best("gradient", self._race("gradient, by our methods", curves))
+
     def compile(self) -> Iterator[Figure]:
-        """The time to trace, lower and compile, with both libraries at their defaults."""
-        problem, rows = self.problem, []
-        if not self._is_plain():
-            return
-        forms = {"": problem}
-        if problem.inline:
-            forms[", terms inline"] = dataclasses.replace(problem, f=problem.inline)
-        kinds = {Row.COMPILE_SOLVE: programs.single, Row.COMPILE_GRADIENT: programs.gradient}
-        for (label, form), (row, kind) in itertools.product(forms.items(), kinds.items()):
-            pair = kind(form, RODAS5P), kind(form, KVAERNO5)
-            ours, peer = (timing.compile_seconds(p.function, *p.arguments(1.0, {})) for p in pair)
-            rows.append((kind.__name__ + label, f"{ours:.2f}", f"{peer:.2f}"))
-            yield Figure(row, problem.name + label, peer / ours)
-        self._show("compile time, s", timing.table(("program", OURS, "diffrax Kvaerno5"), rows))
+        """The time to trace, lower and compile a gradient: our default, Rodas5P and Diffrax's."""
+        seconds = self._compiling(programs.gradient)
+        yield Figure(Row.COMPILE_METHODS, self.problem.name, seconds[DEFAULT] / seconds[RODAS5P])
+        if KVAERNO5 in seconds:
+            yield Figure(
+                Row.COMPILE_GRADIENT, self.problem.name, seconds[KVAERNO5] / seconds[DEFAULT]
+            )
+
+    def compile_solve(self) -> Iterator[Figure]:
+        """The same for a solve."""
+        if KVAERNO5 in (seconds := self._compiling(programs.single)):
+            yield Figure(Row.COMPILE_SOLVE, self.problem.name, seconds[KVAERNO5] / seconds[DEFAULT])
 
     def scaling(self) -> Iterator[Figure]:
         """How a gradient's time and memory grow with the steps allowed and the steps taken."""
@@ -110,8 +124,8 @@ class Study:
             return
         binds, memory = [], []
         for limit in limits:
-            program = programs.gradient(dataclasses.replace(problem, max_steps=limit), RODAS5P)
-            compiled = program.compile(RODAS5P)
+            program = programs.gradient(dataclasses.replace(problem, max_steps=limit), DEFAULT)
+            compiled = program.compile(DEFAULT)
             binds.append(program.bind(compiled))
             memory.append(compiled.memory_analysis().temp_size_in_bytes)
         calls = {"tight": binds[0](1e-4, {}), "roomy": binds[1](1e-4, {})}
@@ -138,6 +152,33 @@ class Study:
     def _is_plain(self) -> bool:
         """Whether the problem is stiff and dense, with one save."""
         return self.problem.stiff and not self.problem.grid and self.problem.saves == 1
+
+    def _within_reach(self, single: Solver) -> bool:
+        """Whether a method is worth a sweep, going by a solve with each target as `rtol`."""
+        binds = [programs.bound(programs.single, self.problem, s) for s in (DEFAULT, single)]
+        for rtol in TARGETS:
+            ours, its = (bind(rtol, {}) for bind in binds)
+            if not its().ok:
+                break
+            if timing.seconds(its) <= OUT_OF_REACH * timing.medians({0: ours}, budget=0.05)[0]:
+                return True
+        print(f"\n{self.problem.name}: {single.library} alone fails, or is {OUT_OF_REACH}× slower.")
+        return False
+
+    def _over_best(self, job: str, race: Race) -> Iterator[Figure]:
+        for figure in self._ratios(Row.METHODS, race):
+            ratio = 1 / figure.ratio if 0 < figure.ratio < math.inf else figure.ratio
+            yield Figure(figure.row, f"{job}, {figure.case}", ratio)
+
+    def _compiling(self, kind: Any) -> dict[Solver, float]:
+        with_diffrax = "diffrax" in self.peers and not self.problem.grid
+        each = {s: kind(self.problem, s) for s in (DEFAULT, RODAS5P, *[KVAERNO5] * with_diffrax)}
+        seconds = {
+            s: timing.compile_seconds(p.function, *p.arguments(1.0, {})) for s, p in each.items()
+        }
+        rows = [(f"{s.library} {s.name}", f"{spent:.2f}") for s, spent in seconds.items()]
+        self._show(f"compile time, {kind.__name__}", timing.table(("solver", "s"), rows))
+        return seconds
 
     def _gradient_ways(self, peer: Solver) -> list[Solver]:
         if peer.host:
@@ -196,7 +237,7 @@ class Study:
 
 def _usual(problem: Problem) -> Sequence[Solver]:
     if problem.grid:
-        return RODAS5P, *native.SPARSE[problem.grid.ndim]
+        return DEFAULT, *native.SPARSE[problem.grid.ndim]
     methods = list(STIFF if problem.stiff else NON_STIFF)
     if problem.y0.size >= LARGE:
         methods.append(native.LSODA)
@@ -209,5 +250,13 @@ def _usual(problem: Problem) -> Sequence[Solver]:
 
 PARTS = {
     part.__name__: part
-    for part in (Study.solve, Study.gradient, Study.vmap, Study.scaling, Study.compile)
+    for part in (
+        Study.solve,
+        Study.gradient,
+        Study.methods,
+        Study.vmap,
+        Study.scaling,
+        Study.compile,
+        Study.compile_solve,
+    )
 }

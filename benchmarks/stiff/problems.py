@@ -38,7 +38,6 @@ class Problem:
         numpy: The same on a NumPy vector, for the reference.
         native: Given `y0` and `args`, the equation as a user of jaxcells would write it, if that
             is not `f`.
-        inline: `f` with its shared terms repeated wherever they are used, for compile times.
         symbolic: `f` for CasADi, with a function that joins vectors as its first argument. CVODES
             is a peer where there is one.
         scalar: `f` from lists of scalars to a list. diffsol is a peer where there is one.
@@ -53,7 +52,6 @@ class Problem:
     f: Rhs
     numpy: Rhs
     native: Callable[[Any, Any], Form] | None = None
-    inline: Rhs | None = None
     symbolic: Callable[[Any, Any, Any, Any], Any] | None = None
     scalar: Rhs | None = None
     grid: Grid | None = None
@@ -72,9 +70,7 @@ class Problem:
         return self.grid is None
 
 
-def published(
-    name: str, max_steps: int = 4096, number: type = float, inline: Rhs | None = None
-) -> Problem:
+def published(name: str, max_steps: int = 4096, number: type = float) -> Problem:
     """A problem of the Test Set, with its constants as `args`. The reference uses `number`s."""
     source = PUBLISHED[name]
 
@@ -86,18 +82,14 @@ def published(
         scalars = ([vector[i] for i in range(vector.numel())] for vector in (y, *args))
         return concatenate(source.rhs(t, *scalars))
 
-    def stacked(rhs: Rhs) -> Rhs:
-        return lambda t, y, args: jnp.stack(rhs(t, y, *args))
-
     return Problem(
         name=name,
         end=float(source.end),
         scale=float(source.scale),
         y0=np.array(source.y0),
         args=(np.array(source.constants, float),),
-        f=stacked(source.rhs),
+        f=lambda t, y, args: jnp.stack(source.rhs(t, y, *args)),
         numpy=numpy,
-        inline=inline and stacked(inline),
         symbolic=symbolic,
         scalar=source.rhs,
         max_steps=max_steps,
@@ -107,6 +99,15 @@ def published(
 def with_saves(problem: Problem, saves: int) -> Problem:
     """The same problem with many saves, at all of which the error counts."""
     return dataclasses.replace(problem, name=f"{problem.name}, {saves} saves", saves=saves)
+
+
+def inline_pollu() -> Problem:
+    """POLLU with its shared terms repeated wherever they are used, for compile times."""
+
+    def f(t: Any, y: Any, args: Any) -> Any:
+        return jnp.stack(pollu_inline(t, y, *args))
+
+    return dataclasses.replace(published("POLLU"), name="POLLU, terms inline", f=f)
 
 
 def brusselator_1d(states: int) -> Problem:
@@ -123,6 +124,15 @@ def brusselator_2d(boundary: str, side: int = 32) -> Problem:
     x, y = grid.coordinates()
     start = 22 * y * (1 - y) ** 1.5, 27 * x * (1 - x) ** 1.5
     return _brusselator(f"BRUSS-2D, {boundary}", grid, start, (1, 3.4, 0.1), 11.5)
+
+
+def brusselator_3d(states: int) -> Problem:
+    """BRUSS-2D on a periodic cube of about so many states, with a start that varies along z too."""
+    grid = Grid((round((states / 2) ** (1 / 3)),) * 3, "periodic")
+    x, y, z = grid.coordinates()
+    wave = 1 + np.sin(2 * np.pi * z) / 2
+    start = 22 * y * (1 - y) ** 1.5 * wave, 27 * x * (1 - x) ** 1.5 * wave
+    return _brusselator(f"BRUSS-3D, {2 * x.size} states", grid, start, (1, 3.4, 0.1), 11.5)
 
 
 def _brusselator(name: str, grid: Grid, start: Any, constants: Any, end: float) -> Problem:
@@ -208,7 +218,7 @@ PROBLEMS: dict[str, Callable[[Sequence[int]], list[Problem]]] = {
     "rober": lambda seeds: [published("ROBER", number=WIDE)],
     "hires": lambda seeds: [published("HIRES")],
     "vdpol": lambda seeds: [published("VDPOL", max_steps=16384)],
-    "pollu": lambda seeds: [published("POLLU", inline=pollu_inline)],
+    "pollu": lambda seeds: [published("POLLU")],
     "lstm8": lambda seeds: [stiff_lstm(8, seed) for seed in seeds],
     "lstm64": lambda seeds: [stiff_lstm(64, seed) for seed in seeds],
     "saves": lambda seeds: [with_saves(published("HIRES"), 1000)],
@@ -216,6 +226,7 @@ PROBLEMS: dict[str, Callable[[Sequence[int]], list[Problem]]] = {
 }
 DEFAULT = tuple(PROBLEMS)
 PROBLEMS |= {
+    "inline": lambda seeds: [inline_pollu()],
     "bruss200": lambda seeds: [brusselator_1d(200)],
     "bruss1000": lambda seeds: [brusselator_1d(1_000)],
     "bruss10000": lambda seeds: [brusselator_1d(10_000)],

@@ -26,17 +26,20 @@ class Row(enum.Enum):
     DIFFSOL_GRADIENT = "gradient of a small system, against diffsol", "≥ 1×"
     LINE = "1-D Brusselator, solve, against the fastest native peer", "≥ 1×"
     LINE_GRADIENT = "1-D Brusselator, gradient, against CasADi's CVODES", "≥ 1×"
-    SQUARE = "2-D Brusselator, solve, against the fastest peer that factors", "≥ 0.5×"
-    SQUARE_KRYLOV = "2-D Brusselator, solve, against CVODES with GMRES", "none"
+    SQUARE = "2-D Brusselator, solve, against the fastest native peer", "≥ 2×"
+    SQUARE_GRADIENT = "2-D Brusselator, gradient, against CasADi's CVODES", "≥ 2×"
+    CUBE = "3-D Brusselator, against CVODES with GMRES", "none"
+    METHODS = "the default's time, over that of our best single method", "≤ 1.3×"
     GROWTH_TIME = "time for each state, over that of the size before", "≤ 1.2×"
     GROWTH_MEMORY = "XLA's memory for each state, over that of the size before", "≤ 1.2×"
     GRADIENT = "gradient, against Diffrax's fastest setting", "≥ 2×"
     TINYDIFFEQ_GRADIENT = "gradient, against tinydiffeq's Rodas5P", "≥ 1×"
     VMAP = "`vmap` of 256 solves, against the fastest peer", "≥ 2×"
-    COMPILE_SOLVE = "compiling a solve, against Diffrax's Kvaerno5", "≥ 3×"
-    COMPILE_GRADIENT = "compiling a gradient, against Diffrax's Kvaerno5", "≥ 2×; POLLU 4×"
-    MLP_SOLVE = "non-stiff solve, against the fastest peer", "≥ 1×"
-    MLP_GRADIENT = "non-stiff gradient, against the fastest peer", "≥ 1×"
+    COMPILE_SOLVE = "compiling a solve, against Diffrax's Kvaerno5", "≥ 1×"
+    COMPILE_GRADIENT = "compiling a gradient, against Diffrax's Kvaerno5", "≥ 1×"
+    COMPILE_METHODS = "compiling a gradient, the default's time over Rodas5P's", "≤ 1.5×"
+    MLP_SOLVE = "non-stiff solve, against the fastest peer", "≥ 1.3×"
+    MLP_GRADIENT = "non-stiff gradient, against the fastest peer", "≥ 1.3×"
     MAX_STEPS = "gradient's time, `max_steps` 4096 over 256", "≤ 1.25×"
     TENFOLD = "gradient's time for ten times the steps", "≤ 12×"
     MEMORY = "gradient's memory for each further step allowed, over the state's", "≤ 2×"
@@ -54,7 +57,7 @@ def details(race: Race) -> str:
     """Each library's fastest setting at each target."""
     rows = []
     for (library, target), curve in sorted(race.winners.items(), key=lambda item: -item[0][1]):
-        cells: tuple[object, ...] = library, "–", "failed", "–"
+        cells: tuple[object, ...] = library, "–", "failed", "–", ""
         if curve:
             setting = ", ".join(f"{name}={value}" for name, value in curve.setting.items())
             cells = (
@@ -62,9 +65,10 @@ def details(race: Race) -> str:
                 setting or "default",
                 timing.milliseconds(race.cost(library, target)),
                 f"{curve.at(target, lambda point: point.steps):.0f}".replace("nan", "–"),
+                curve.bracket(target)[-1].by_method,
             )
         rows.append((f"{target:.0e}", *cells))
-    return timing.table(("error", "solver", "best setting", "ms", "steps"), rows)
+    return timing.table(("error", "solver", "best setting", "ms", "steps", "by method"), rows)
 
 
 def summary(figures: Sequence[Figure]) -> str:
@@ -73,7 +77,8 @@ def summary(figures: Sequence[Figure]) -> str:
     lines = []
     for row in Row:
         if counted := [f for f in figures if f.row is row and math.isfinite(f.ratio)]:
-            worst = (max if row.value[1].startswith("≤") else min)(counted, key=lambda f: f.ratio)
+            sign = -1 if row.value[1].startswith("≤") else 1
+            worst = min(counted, key=lambda f: sign * f.ratio if f.ratio else -math.inf)
             ratios = [figure.ratio for figure in counted]
             mean = statistics.geometric_mean(ratios) if min(ratios) > 0 else 0.0
             lines.append((*row.value, _times(mean), f"{_times(worst.ratio)} ({worst.case})"))

@@ -27,6 +27,7 @@ class Result(NamedTuple):
     value: Any
     ok: Any
     steps: Any
+    by_method: Any = None  # our `stats.by_method`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,21 +53,25 @@ class Solver:
         return [dict(zip(self.grid, values, strict=True)) for values in combinations]
 
 
-def _jaxcells(problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any) -> Result:
+def _jaxcells(
+    problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any, **options: Any
+) -> Result:
     form = problem.native(y0, args) if problem.native else Form(problem.f, y0, args)
+    # The default is told the pattern only of a line, and Rodas5P by name that of any grid.
+    told = problem.grid and (problem.grid.ndim == 1 or options.get("method") == jc.Rodas5P())
     solution = jc.solve(
         form.f,
         form.y0,
         np.append(0.0, problem.times),
         form.args,
-        method=jc.Rodas5P() if problem.stiff else jc.Tsit5(),
         rtol=rtol,
         atol=problem.scale * rtol,
         max_steps=problem.max_steps,
-        jac_sparsity=problem.grid.sparsity if problem.grid else None,
+        jac_sparsity=problem.grid.sparsity if told else None,
+        **options,
     )
-    saved = jnp.concatenate(jax.tree.leaves(solution.ys), 1)[1:].ravel()
-    return Result(saved, solution.ok, solution.stats.accepted + solution.stats.rejected)
+    saved, stats = jnp.concatenate(jax.tree.leaves(solution.ys), 1)[1:].ravel(), solution.stats
+    return Result(saved, solution.ok, stats.accepted + stats.rejected, stats.by_method)
 
 
 def _diffrax_default(problem: Problem, reverse: bool, y0: Any, args: Any, rtol: Any) -> Result:
@@ -170,12 +175,17 @@ def _kvaerno(method: Any, root_finder: Any, slack: Sequence[float], pi: Sequence
     return Solver("diffrax", name, solve, {"slack": slack, "pi": pi})
 
 
-RODAS5P = Solver(OURS, "Rodas5P", _jaxcells)
+DEFAULT = Solver(OURS, "default", _jaxcells)
+# Each counts as a library, so that a race times them all.
+TSIT5, ROCK4, RODAS5P = SINGLE = tuple(
+    Solver(method.__name__, "alone", functools.partial(_jaxcells, method=method()))
+    for method in (jc.Tsit5, jc.ROCK4, jc.Rodas5P)
+)
 KVAERNO5 = Solver("diffrax", "Kvaerno5", _diffrax_default)
 
 # The likely winners of a library come first, so that the sweeps of the rest can stop early.
 STIFF = (
-    RODAS5P,
+    DEFAULT,
     Solver("tinydiffeq", "Rodas5P", _tinydiffeq, {"pi": _PI, "dt0": (1e-6, 1e-4, 1e-2)}),
     _kvaerno(diffrax.Kvaerno5, diffrax.VeryChord, (1e3, 1e2, 1e4, 1.0), _PI[:2]),
     _kvaerno(diffrax.Kvaerno5, optimistix.Chord, (1e2, 1.0, 1e3), _PI[:2]),
@@ -184,7 +194,7 @@ STIFF = (
     KVAERNO5,
 )
 NON_STIFF = (
-    Solver(OURS, "Tsit5", _jaxcells),
+    DEFAULT,
     Solver("diffrax", "Tsit5", functools.partial(_diffrax_tuned, diffrax.Tsit5, None), {"pi": _PI}),
     Solver("tinydiffeq", "Tsit5", _tinydiffeq, {"pi": _PI, "dt0": (1e-2, 0.3)}),
 )
