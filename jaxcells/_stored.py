@@ -27,6 +27,7 @@ from jaxcells.cells.lem import LEMState
 from jaxcells.cells.mamba import MambaState
 from jaxcells.cells.xlstm import MLSTMState, SLSTMState
 from jaxcells.continuous.cde import CDEState
+from jaxcells.continuous.drift import LayerFunction
 from jaxcells.continuous.field import FieldFunction
 from jaxcells.core import pickling, static
 from jaxcells.core.inputs import SizeDict
@@ -40,7 +41,7 @@ from jaxcells.ode.steady import SteadyState
 _UNEXPORTED: tuple[type, ...] = (
     *(CDEState, CoRNNState, DeltaNetState, GRUDState, LEMState, MambaState, MLSTMState, SLSTMState),
     *(DenseOutput, EventRecord, FieldFunction, FixedPoints, Layout, Stats, SteadyState),
-    *(SizeDict, pickling._Named, static._FrozenDict, static._FrozenSparse),
+    *(LayerFunction, SizeDict, pickling._Named, static._FrozenDict, static._FrozenSparse),
 )
 
 

@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.continuous.drift import LayerFunction, check_drift
 from jaxcells.core.calling import check_given, checked_context, compiled
 from jaxcells.core.checks import check_array
 from jaxcells.core.inputs import InputSpec
+from jaxcells.core.layer import Layer
 from jaxcells.core.placement import common_dtype
 from jaxcells.core.stateful import Stateful, input_for, wrap_written
 from jaxcells.core.types import Params, State
+from jaxcells.layers.stateless import as_layer
 from jaxcells.ode.tracing import StructuredFunction
 
 
@@ -69,16 +72,17 @@ def _for_batches(written: Callable[..., State]) -> Callable[..., State]:
 
 
 def ode_function(
-    field: Field, x: Array | Callable[[Array], Array] | None = None
+    field: Field | Layer | Callable[..., Array], x: Array | Callable[[Array], Array] | None = None
 ) -> Callable[[Any, State, Params], State]:
-    """A field as `f(t, state, params)`, for `solve` or `diffrax.ODETerm`.
+    """A field or a stateless layer as `f(t, state, params)`, for `solve` or `diffrax.ODETerm`.
 
     `solve` then uses the field's closed-form Jacobian, if it has one. A batched state makes one
     large system; to give each sample its own steps and a small Jacobian, `vmap` the solve.
 
     Args:
-        field: The field. To make one of a cell, use `Relaxation`.
-        x: The input: an array, a function of t, or None for zeros.
+        field: The field. To make one of a cell, use `Relaxation`. Or a stateless layer or a
+            function, for dy/dt = layer(y); if it names `t`, it is given the time.
+        x: A field's input: an array, a function of t, or None for zeros.
 
     Example:
         >>> field = jc.CTRNN(1, 1, use_bias=False, train_tau=False)  # to be dh/dt = x − h
@@ -87,8 +91,18 @@ def ode_function(
         >>> sol = jc.solve(f, jnp.zeros(1), [0, 1, 2], params, method=jc.Tsit5())
         >>> print(sol.ys[:, 0])  # t − 1 + exp(−t)
         [0.    0.368 1.135]
+        >>> f = jc.ode_function(jc.Dense(1, 1, use_bias=False))
+        >>> print(f(0.0, jnp.array([2.0]), {"weight": jnp.array([[-3.0]])}))
+        [-6.]
     """
-    check_field("ode_function", field)
+    if not isinstance(field, Field):
+        check_drift("ode_function", field)
+        if x is not None:
+            raise TypeError(
+                f"ode_function: got x for the layer {field!r}, whose input is y; expected x only "
+                "with a Field."
+            )
+        return LayerFunction(as_layer("ode_function", field))
     if x is not None and not callable(x):
         for part in field._description.input.structure.flatten_up_to(x):
             check_array("ode_function", "x", part)

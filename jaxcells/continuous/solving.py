@@ -41,6 +41,11 @@ def frozen_options(owner: object, options: dict[str, Any]) -> Options:
     return tuple((name, frozen_tree(value)) for name, value in sorted(options.items()))
 
 
+def thawed(options: Options) -> dict[str, Any]:
+    """The keywords for `solve`."""
+    return {name: thawed_tree(value) if name in _ARRAYS else value for name, value in options}
+
+
 def flow(
     f: Callable[..., PyTree],
     y0: PyTree,
@@ -52,8 +57,7 @@ def flow(
     """The solution at `ts[-1]`, which is NaN if the solve fails."""
     # There is no padding here, so NaN is a bad time, as `inf` is.
     ts = padded_with_inf(as_times("ts", ts))
-    thawed = {name: thawed_tree(value) if name in _ARRAYS else value for name, value in options}
-    return jax.tree.map(lambda ys: ys[-1], solve(f, y0, ts, args, t0=t0, **thawed).ys)
+    return jax.tree.map(lambda ys: ys[-1], solve(f, y0, ts, args, t0=t0, **thawed(options)).ys)
 
 
 def first_failure(result: Array, rank: int, options: Options) -> tuple[int, ...] | None:

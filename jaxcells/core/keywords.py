@@ -23,6 +23,8 @@ class Keywords:
     any_other: bool = False  # as a `**context` does that has no layer to pass them on to
     # A layer inside takes these, but the method around it has no parameter to receive them.
     blocked: frozenset[str] = frozenset()
+    # Those of `named` that it is not handed in a call with `times`, since they then go with these.
+    unless_times: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, kind: type, methods: tuple[str, ...], inner: Sequence["Keywords"]) -> "Keywords":
@@ -35,6 +37,7 @@ class Keywords:
             return held.joined(dataclasses.replace(own, any_other=False))
         # The solver offers `t` to every right-hand side, so nobody has asked for it.
         blocked = (own.blocked | held.named | held.blocked) - own.named - {"t"}
+        blocked -= held.unless_times
         return cls(own.named, blocked=blocked)
 
     def __contains__(self, name: str) -> bool:
@@ -46,7 +49,13 @@ class Keywords:
     def joined(self, other: "Keywords") -> "Keywords":
         """Those of two layers together."""
         any_other = self.any_other or other.any_other
-        return Keywords(self.named | other.named, any_other, self.blocked | other.blocked)
+        named, blocked = self.named | other.named, self.blocked | other.blocked
+        unless_times = frozenset(
+            name
+            for name in self.unless_times | other.unless_times
+            if all(name in each.unless_times or name not in each for each in (self, other))
+        )
+        return Keywords(named, any_other, blocked, unless_times)
 
     def changed(self, add: Iterable[str] = (), remove: Iterable[str] = ()) -> "Keywords":
         """With so many more names, and so many fewer."""
@@ -61,7 +70,8 @@ class Keywords:
                 f"not receive. Expected every layer around that one to have a parameter "
                 f"{lost[0]!r} or **context, and to pass it on."
             )
-        return {name: value for name, value in given.items() if name in self}
+        withheld = self.unless_times if "times" in given else ()
+        return {name: given[name] for name in given if name in self and name not in withheld}
 
     def checked(self, owner: object, context: Context) -> Context:
         """What has reached the layer itself, refusing any keyword but `key` that nothing takes."""

@@ -102,7 +102,8 @@ def check_function(f: Any) -> None:
     if isinstance(f, Component):
         raise TypeError(
             f"solve: expected a function f(t, y, args), got {f!r}. ode_function(field) makes one "
-            "of a field, and Relaxation(cell) makes a field of a cell."
+            "of a field, and ode_function(layer) of a stateless layer, for dy/dt = layer(y). "
+            "Relaxation(cell) makes a field of a cell."
         )
     check_signature("solve", "f", f)
 

@@ -57,6 +57,7 @@ CDECell(2, 3, Dense(3, 6, activation=jnp.tanh), kind="linear", method=Tsit5(), f
 NeuralODE(Dense(2, 2), ts=(0, 0.5, 1), method=Tsit5(), rtol=1e-6, adjoint=InterpolatingAdjoint())
 Chain(*(NeuralODE(Dense(2, 2), method=m, fixed_steps=1) \
 for m in (DOP853(), Dopri5(), RK4(), Euler())))
+NeuralODE(Dense(2, 2), ts=(0, 0.5, 1), return_sequence=True, method=Euler(), fixed_steps=1)
 LSTMCell(2, 3, activation=jax.nn.relu)
 ConvLSTMCell((3, 2), 2, 2, gate_activation=jax.nn.hard_sigmoid)
 ConvGRUCell((3, 2), 2, 2, activation=jnp.sin)
@@ -106,6 +107,7 @@ tuple(Status(number) for number in range(5))
 tuple([Status.EVENT, Status.MAX_EVENTS])
 Event(max, min, direction=-1, terminal=True)
 Jumps([1.0], max)
+ode_function(Dense(2, 2))
 PerSample({"memory": jnp.arange(2.0)})
 solve(lambda t, y, _: -y, 1.0, (0.0, 1.0), method=Tsit5(), fixed_steps=1, max_steps=1, dense=True, \
 events=Jumps([0.5], lambda t, y, _, i: 2 * y))
