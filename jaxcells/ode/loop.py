@@ -7,6 +7,8 @@ depend on theirs, and a phase that no member enters costs nothing.
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +30,11 @@ from jaxcells.ode.indexing import either
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Reason, Report, growth, is_failure
 from jaxcells.ode.step import Point, Values
+
+T = TypeVar("T")
+
+# From this many states on, an unused Jacobian costs more than the branch, which copies the buffers.
+_IN_BRANCH = 64
 
 
 def run(
@@ -181,4 +188,19 @@ def _last_resort(
         carry = chosen._replace(attempts=carry.attempts, tape=carry.tape)
         return _until_left(driver, problem, probe, carry), afresh | now
 
-    return lax.while_loop(wanted, go_on, vary((carry, jnp.bool_(False)), varying_axes(problem)))
+    state = vary((carry, jnp.bool_(False)), varying_axes(problem))
+    loop = functools.partial(lax.while_loop, wanted, go_on)
+    return unless_skipped(driver, problem, wanted(state), loop, state)
+
+
+def unless_skipped(
+    driver: Driver, problem: Problem, entered: Array, loop: Callable[[T], T], carry: T
+) -> T:
+    """`loop(carry)` of a phase, which takes no step unless it is `entered`.
+
+    XLA moves the constant part of a Jacobian ahead of its loop, where it is computed even if the
+    loop is never entered. It moves nothing out of a branch.
+    """
+    if driver.phase and driver.method.implicit and problem.y0.shape[-1] >= _IN_BRANCH:
+        return lax.cond(entered, loop, lambda carry: carry, carry)
+    return loop(carry)

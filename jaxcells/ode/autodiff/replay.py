@@ -28,6 +28,7 @@ from jaxcells.ode.autodiff.perturbed import to_higher_order
 from jaxcells.ode.autodiff.tape import Tape
 from jaxcells.ode.driver import Driver
 from jaxcells.ode.indexing import add, either, put, row, rows_of
+from jaxcells.ode.loop import unless_skipped
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.step import Point, Values
 
@@ -102,6 +103,9 @@ class _Run:
         begin = jnp.minimum(most - reach[0], reach[1]) if driver.phase else jnp.int32(0)
         return _Phase(driver, begin, reach[1])
 
+    def through(self, phase: _Phase, loop: Callable[[PyTree], PyTree], carry: PyTree) -> PyTree:
+        return unless_skipped(phase.driver, self.fixed, phase.end > phase.begin, loop, carry)
+
     def problem(self, inputs: Leaves) -> Problem:
         return self.batch.structure.unflatten(replaced(self.leaves, inputs))
 
@@ -156,7 +160,9 @@ class _Run:
             if bounded:
                 carry = bounded_loop(body, count, self.tape.blocks.steps, carry)
             else:
-                carry = lax.fori_loop(jnp.int32(0), count, body, carry)
+                carry = self.through(
+                    phase, functools.partial(lax.fori_loop, jnp.int32(0), count, body), carry
+                )
         return self.driver.values(*carry)
 
     def push(self, tangents: list[Array], bounded: bool) -> Values:
@@ -245,11 +251,13 @@ class _Run:
         for phase in reversed(self.phases):
             if blocks.length == 1:
                 undo = functools.partial(undo_step, phase)
-                carry = _backwards(phase.begin, phase.end, undo, carry)
+                loop = functools.partial(_backwards, phase.begin, phase.end, undo)
+                carry = self.through(phase, loop, carry)
             else:
                 ends = blocks.before(phase.begin + 1) - 1, blocks.before(phase.end)
                 body = functools.partial(undo_block, phase)
-                carry, scratch = _backwards(*ends, body, (carry, scratch))
+                loop = functools.partial(_backwards, *ends, body)
+                carry, scratch = self.through(phase, loop, (carry, scratch))
         (at_start,) = from_start((carry.point, of_saved, carry.breakpoints))
         return at_start | {i: at_start[i] + total for i, total in carry.inputs.items()}
 
