@@ -31,7 +31,7 @@ SPIKES = jc.Event(lambda t, y, params: y[0] > 1, reset, direction=1)
 
 def loss(params):
     rest = jnp.zeros(NEURONS), jnp.zeros(NEURONS)
-    options = {"method": jc.Tsit5(), "rtol": 1e-6, "events": SPIKES, "max_events": 400}
+    options = {"rtol": 1e-6, "events": SPIKES, "max_events": 400}
     sol = jc.solve(leak, rest, [0, END], params, **options)
     (spikes,) = sol.events
     first = jnp.where(spikes.fired, spikes.ts[:, None], END).min(0)

@@ -65,10 +65,9 @@ class CDECell(SolvingCell):
         kind: `"cubic"` or `"linear"`, as for `Path`. A linear path gives the same `h` for any `dt`.
         **solve_options: Keywords of `solve`. Each interval is solved from 0 to 1, so `dt0` and
             `stops` are shares of it, and `max_steps`, by default 512, applies to each.
-            Without stiffness, `method=Tsit5()` is far cheaper.
 
     Example:
-        >>> cell = jc.CDECell(1, 1, lambda h: h, kind="linear", method=jc.Tsit5(), rtol=1e-5)
+        >>> cell = jc.CDECell(1, 1, lambda h: h, kind="linear", rtol=1e-5)
         >>> params, state = jc.setup(jax.random.key(0), cell)
         >>> ys, _ = jc.Recurrence(cell)(params, state, jnp.array([[0.0], [-1.0], [-2.0]]))
         >>> print(ys[:, 0] / ys[0, 0])  # dh = h dX, so h grows as exp(X).

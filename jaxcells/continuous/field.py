@@ -88,7 +88,7 @@ def ode_function(
         >>> field = jc.CTRNN(1, 1, use_bias=False, train_tau=False)  # to be dh/dt = x − h
         >>> params = {"weight_ih": jnp.ones((1, 1)), "weight_hh": jnp.zeros((1, 1))}
         >>> f = jc.ode_function(field, lambda t: jnp.array([t]))
-        >>> sol = jc.solve(f, jnp.zeros(1), [0, 1, 2], params, method=jc.Tsit5())
+        >>> sol = jc.solve(f, jnp.zeros(1), [0, 1, 2], params)
         >>> print(sol.ys[:, 0])  # t − 1 + exp(−t)
         [0.    0.368 1.135]
         >>> f = jc.ode_function(jc.Dense(1, 1, use_bias=False))

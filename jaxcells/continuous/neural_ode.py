@@ -42,15 +42,15 @@ class NeuralODE(Stateless):
             `t`, it is given the time.
         ts: Two times or more, for a call that passes none.
         return_sequence: Whether to return y at each of `ts`, as `(*batch, T, features)`.
-        **solve_options: Keywords of `solve`. Without stiffness, `method=Tsit5()` is far cheaper.
+        **solve_options: Keywords of `solve`.
 
     Example:
-        >>> layer = jc.NeuralODE(jc.Dense(2, 2, use_bias=False), ts=(0, np.pi), method=jc.Tsit5())
+        >>> layer = jc.NeuralODE(jc.Dense(2, 2, use_bias=False), ts=(0, np.pi))
         >>> params = {"weight": jnp.array([[0.0, -1.0], [1.0, 0.0]])}  # a rotation
         >>> y, _ = layer(params, None, jnp.array([1.0, 2.0]))
         >>> np.allclose(y, [-1, -2], atol=0.01)  # half a turn
         True
-        >>> decay = jc.NeuralODE(jnp.negative, return_sequence=True, method=jc.Tsit5())
+        >>> decay = jc.NeuralODE(jnp.negative, return_sequence=True)
         >>> ys, _ = decay({}, None, jnp.ones((2, 1)), ts=[[1, 2], [3, np.nan]], t0=0)
         >>> print(ys[..., 0])  # exp(−t)
         [[0.368 0.135]

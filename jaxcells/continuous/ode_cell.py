@@ -29,7 +29,7 @@ class ODECell(SolvingCell):
     Example:
         >>> field = jc.CTRNN(1, 1, use_bias=False, train_tau=False)  # to be dh/dt = x − h
         >>> params = {"weight_ih": jnp.ones((1, 1)), "weight_hh": jnp.zeros((1, 1))}
-        >>> model = jc.Recurrence(jc.ODECell(field, method=jc.Tsit5()))
+        >>> model = jc.Recurrence(jc.ODECell(field))
         >>> ys, _ = model(params, None, jnp.ones((3, 1)), times=jnp.array([1, 2, 5]), t0=0.0)
         >>> print(ys[:, 0])  # 1 − exp(−t)
         [0.632 0.865 0.993]

@@ -41,11 +41,11 @@ class ODERNNCell(SolvingCell):
             output is the flowed `h`, and the cell's own is not used. With an `LSTMCell` this is
             the ODE-LSTM of Lechner and Hasani (2020), as in their PyTorch code. In a `Recurrence`,
             `dt` is still the gap before a stamp, so without `t0` the first step does not flow.
-        **solve_options: Keywords of `solve`. Without stiffness, `method=Tsit5()` is far cheaper.
+        **solve_options: Keywords of `solve`.
 
     Example:
         >>> gru, x = jc.GRUCell(2, 4), jnp.ones(2)
-        >>> cell = jc.ODERNNCell(gru, lambda h: -h, method=jc.Tsit5())
+        >>> cell = jc.ODERNNCell(gru, lambda h: -h)
         >>> params, _ = jc.setup(jax.random.key(0), cell)
         >>> y, _ = cell(params, jnp.ones(4), x, dt=np.log(2))  # h halves, and then takes in x.
         >>> np.allclose(y, gru(params["cell"], jnp.full(4, 0.5), x)[0], atol=1e-3)

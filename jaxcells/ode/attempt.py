@@ -175,7 +175,7 @@ def _tried(
     if probed is not None:
         # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
         resolved = end - point.elapsed > resolved_size(point.elapsed)
-        sizes = jax.tree.map(lambda a, b: jnp.maximum(a, resolved * b), sizes, probed)
+        sizes = jax.tree.map(lambda a, b: jnp.maximum(a, jnp.where(resolved, b, 0)), sizes, probed)
     return _Tried(taken, sizes, of_jacobian, slides, tangents, changes)
 
 

@@ -1,6 +1,5 @@
 """The flow that is followed: its equation, and one solve of it."""
 
-from jaxcells.ode.methods.auto import Auto
 import dataclasses
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from jax import Array
 
 from jaxcells.core.types import DType, PyTree
 from jaxcells.ode.equation import Equation
+from jaxcells.ode.methods.auto import Auto
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.solution import Solution
