@@ -5,14 +5,14 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class InterpolatingAdjoint:
-    """Gradients from the adjoint equation, solved backwards along the stored dense output.
+    """Gradients from the adjoint equation, solved backwards along the dense output.
 
         λ′ = −(∂f/∂y)ᵀ λ        μ′ = −(∂f/∂θ)ᵀ λ
 
-    The backward solve has the same method and tolerances, and no step longer than the forward one.
-    If it fails, the gradient is NaN. It keeps up to five copies of the state for each allowed step.
-    It offers reverse mode only, and cannot be combined with `mass_matrix`, `fixed_steps`, `events`
-    or `dense`.
+    The backward solve has the same methods and tolerances, and no step longer than the forward one.
+    If it fails, the gradient is NaN. The dense output is recomputed from checkpoints, so memory
+    grows like the root of `max_steps`. It offers first derivatives in reverse mode only, and cannot
+    be combined with `mass_matrix`, `fixed_steps`, `events` or `dense`.
 
     Example:
         >>> def end(k):

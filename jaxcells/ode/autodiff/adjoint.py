@@ -1,312 +1,253 @@
-"""The continuous adjoint.
+"""The continuous adjoint: a solve whose gradient comes from a second solve, backwards.
 
 The forward solve carries the probe, so its steps are short wherever a derivative changes fast. The
-backward solve lands on the end of each of them, and so passes over nothing that they saw.
+way back lands on the end of each of them, and so passes over nothing that they saw. It takes each
+with the method that took it forwards. See `checkpoints` for y, and `costate` for a step.
 
-Across a fast transition it does the transpose of `control.shift`. There λ is nearly orthogonal to
-y′, and what matters most is lost in rounding: the product H = λ·y′. So H is integrated on its own,
-by H′ = λ·∂f/∂t, and λ is corrected to agree with it.
+As in `replay`, a step is mapped over the batch before it is differentiated, so that the gradient
+of a shared weight is one matrix product.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
-from jaxcells._jax.arguments import replaced
-from jaxcells.core.placement import common_dtype, select, vary, varying_axes
+from jaxcells._jax.arguments import Leaves, replaced
+from jaxcells._jax.operation import Arrays, Axes, Linear, LinearMap, Operation, Tangents
+from jaxcells._jax.unvmap import unvmap_max
+from jaxcells.core.placement import select, vary, varying_axes, widened
 from jaxcells.core.types import PyTree
-from jaxcells.linalg.factor import Solver
-from jaxcells.linalg.ravel import Layout
-from jaxcells.linalg.structured import ExplicitJacobian
-from jaxcells.ode import dense
-from jaxcells.ode.autodiff.perturbed import check_switches, solve_with_probe
-from jaxcells.ode.control.shift import time_weights
+from jaxcells.ode.autodiff import costate
+from jaxcells.ode.autodiff.batching import Batch
+from jaxcells.ode.autodiff.checkpoints import Checkpoints, Record, Retaken, recomputed
+from jaxcells.ode.autodiff.costate import Place
+from jaxcells.ode.autodiff.perturbed import check_switches, differentiated, solve_with_probe
+from jaxcells.ode.control.adaptive import Controller
 from jaxcells.ode.driver import Driver, Result
-from jaxcells.ode.equation import Equation, system_from
-from jaxcells.ode.events.crossings import Switched
-from jaxcells.ode.events.saltation import saltation
-from jaxcells.ode.indexing import count_below, count_up_to, row
-from jaxcells.ode.loop import run
-from jaxcells.ode.problem import DEFAULT_ATOL, Problem
-from jaxcells.ode.saving import Saver, Segments
-from jaxcells.ode.status import Report
+from jaxcells.ode.equation import system_from
+from jaxcells.ode.indexing import count_below, row
+from jaxcells.ode.problem import Problem
 from jaxcells.ode.step import Values
-from jaxcells.ode.system import System, and_dfdt
+
+# λ may be stiff where y and its probe were not. After so many explicit steps within one forward
+# step, a stiff method finishes it. Fewer would pay for Jacobians at mere kinks; more waste steps.
+_PATIENCE = 100
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def with_adjoint(driver: Driver, problem: Problem) -> Result:
     """The solution at the saves, whether each was reached, and the report."""
-    values, report, _ = run(driver, driver.prepare(problem))
-    return Result(*driver.saver.outputs(problem, values, report), report, Values(values.y, []))
+    leaves, structure = jax.tree.flatten(problem)
+    ys, y, reached, report, _ = _Solve(driver, Batch(structure))(*leaves)
+    return Result(ys, reached, report, Values(y, []))
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Perturbed:
-    """The positions of the constants that the gradient is wanted for."""
-
-    constants: tuple[int, ...]
-
-
-class _Forward(NamedTuple):
-    """The forward solution at any elapsed time."""
-
-    problem: Problem
-    segments: Array
-    starts: Array
-
-    def at(self, elapsed: Array) -> Array:
-        return dense.at(self.segments, self.starts, elapsed, self.problem.y0)
+def _refuse(*_: object, what: str = "forward-mode autodiff (jvp or jacfwd)") -> NoReturn:
+    raise TypeError(
+        f"solve: got {what} with InterpolatingAdjoint; expected a first derivative in reverse mode "
+        "(grad, vjp or jacrev). Leave adjoint out."
+    )
 
 
-@jax.default_matmul_precision("highest")  # JAX traces the rules after `solve` has returned.
-def _forward(driver: Driver, marked: Any) -> tuple[Any, Any]:
-    if marked.stops is not None and marked.stops.times.perturbed:
+# Reverse mode also traces a tangent, but transposes it before it is run. This one cannot be run.
+_unavailable = Primitive("jaxcells_unavailable")
+_unavailable.def_impl(_refuse)
+_unavailable.def_abstract_eval(lambda like: like)
+mlir.register_lowering(_unavailable, _refuse)
+batching.defvectorized(_unavailable)
+_refuse_higher = functools.partial(_refuse, what="a second derivative")
+
+
+class _Residuals(NamedTuple):
+    """What the way back needs of the way forward."""
+
+    record: Record
+    velocities: Array  # at the saves
+    reached: Array
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Solve(Operation):
+    driver: Driver
+    batch: Batch
+    probed: Problem | None = None  # flags the inputs of the probe, once a gradient is being taken
+
+    def run(self, *leaves: Array) -> PyTree:
+        return self.batch.map(self._one)(self.batch.structure.unflatten(leaves))
+
+    def _one(self, problem: Problem) -> PyTree:
+        if self.probed is None:
+            values, report, _ = self.driver.solve(self.driver.prepare(problem))
+            ys, reached = self.driver.saver.outputs(problem, values, report)
+            return ys, values.y, reached, report, None
+        driver = dataclasses.replace(self.driver, saver=Checkpoints.of(self.driver))
+        values, report, _ = solve_with_probe(driver, driver.prepare(problem), [self.probed])
+        ys, velocities, reached = jax.jvp(
+            lambda saves: driver.saver.outputs(problem._replace(saves=saves), values, report),
+            (problem.saves,),
+            (jnp.ones_like(problem.saves),),
+            has_aux=True,
+        )
+        residuals = _Residuals(Record.of(values, report), velocities, reached)
+        return ys, values.y, reached, report, residuals
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[PyTree, Arrays]:
+        if self.probed is not None:
+            _refuse_higher()
+        given = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+        problem = self.batch.structure.unflatten(primals)
+        marked = self.batch.structure.unflatten(i in given for i in range(len(primals)))
+        _check(problem, marked)
+        probed = jax.tree.map(lambda _: False, marked)._replace(
+            y0=marked.y0 or not any(marked.constants), constants=marked.constants, breakpoints=False
+        )
+        check_switches(self.driver, [probed])
+        *results, residuals = dataclasses.replace(self, probed=probed)(*primals)
+        fixed, structure = jax.tree.flatten((results[:2], list(primals), residuals))
+
+        def push(fixed: Arrays, _: Arrays) -> Arrays:
+            return list(map(_unavailable.bind, fixed[:2]))
+
+        def pull(fixed: Arrays, cotangents: Arrays) -> Arrays:
+            back = _WayBack(self.driver, self.batch, probed, *structure.unflatten(fixed)[1:])
+            return back.gradient(tuple(given), *cotangents)
+
+        linear = Linear(
+            LinearMap(push, _refuse_higher), LinearMap(pull, _refuse_higher), len(fixed)
+        )
+        return (*results, None), linear(*fixed, *given.values())
+
+    def vmap(self, args: Arrays, axes: Axes) -> PyTree:
+        batch, args = self.batch.mapped(args, axes)
+        return dataclasses.replace(self, batch=batch)(*args)
+
+
+def _check(problem: Problem, marked: Problem) -> None:
+    """Refuse a gradient in the leaves that `marked` flags, if the adjoint cannot give it."""
+    if marked.stops is not None and marked.stops.times:
         raise TypeError(
             "solve: InterpolatingAdjoint cannot differentiate with respect to stops. "
             "Leave adjoint out."
         )
-    perturbed = _Perturbed(tuple(i for i, value in enumerate(marked.constants) if value.perturbed))
-    problem = custom_vjp_primal_tree_values(marked)
     # Its gradient would be summed across devices at each step, and their steps differ.
-    axes = varying_axes(problem.y0)
-    if any(axes - varying_axes(problem.constants[i]) for i in perturbed.constants):
+    axes, pairs = varying_axes(problem.y0), zip(problem.constants, marked.constants, strict=True)
+    if any(axes - varying_axes(value) for value, flag in pairs if flag):
         raise TypeError(
             "solve: inside shard_map, InterpolatingAdjoint cannot differentiate with respect to a "
             "value that f closes over and the devices share. Pass it in args, or leave adjoint out."
         )
-    driver = dataclasses.replace(driver, saver=Segments(driver.method.dense_rows, every_step=True))
-    prepared = driver.prepare(problem)
-    flags = jax.tree.map(lambda _: False, prepared)._replace(
-        y0=marked.y0.perturbed or not perturbed.constants,
-        constants=tuple(value.perturbed for value in marked.constants),
-    )
-    values, report, _ = solve_with_probe(driver, prepared, [flags])
-    check_switches(driver, [flags])
-    forward = _Forward(problem, values.saved[0], dense.starts(values.saved[0], report.accepted))
-    reached = report.reaches(problem.saves)
-    ys = jax.vmap(forward.at)(jnp.where(reached, problem.saves, 0))
-    result = Result(ys, reached, report, Values(values.y, []))
-    return result, (forward, report, perturbed)
 
 
-class _TriangularJacobian(NamedTuple):
-    """The Jacobian of (λ, H, μ). Nothing depends on H or μ, so only λ's block is factored."""
+class _WayBack:
+    """The backward solve. Its arrays have the axes of the batch, but for the sums that are μ."""
 
-    block: ExplicitJacobian
-    rhs: Any
+    def __init__(
+        self, driver: Driver, batch: Batch, probed: Problem, leaves: Arrays, kept: _Residuals
+    ) -> None:
+        self.phases: Sequence[Driver] = (differentiated(driver, [probed]),)
+        self.batch, self.kept, self.length = batch, kept, Checkpoints.of(driver).length
+        self.problem = batch.healthy(batch.structure.unflatten(leaves), kept.reached[..., 0])
+        self.leaves = jax.tree.leaves(self.problem)
+        self.moving = [i for i, flag in enumerate(jax.tree.leaves(probed)) if flag and i > 0]
 
-    def solver(self, scale: Array, zeros: Array) -> Solver:
-        size = len(self.block.entries)
-        solve = self.block.solver(scale, zeros[:size])
+    def having(self, inputs: Leaves) -> Problem:
+        return self.batch.structure.unflatten(replaced(self.leaves, inputs))
 
-        def both(b: Array) -> Array:
-            x = b.at[:size].set(solve(b[:size]))
-            return x.at[size:].add(scale * self.rhs(x)[size:])
+    def gradient(self, wanted: Sequence[int], of_ys: Array, of_end: Array) -> Arrays:
+        """The gradient in the leaves at `wanted`, given the cotangents of the results."""
+        given = select(self.kept.reached, of_ys.at[..., -1, :].add(of_end), 0)
+        # The equation is linear, so scaling the cotangent makes the tolerances mean something.
+        unit = jnp.maximum(jnp.abs(given).max((-2, -1)), jnp.finfo(given.dtype).tiny)
+        place, sums = self._swept(given / unit[..., None, None], unit)
 
-        return both
-
-
-@dataclasses.dataclass(frozen=True)
-class _AdjointEquation:
-    """The equation of (λ, H, μ) along one segment, in the forward solve's elapsed time."""
-
-    forward: Driver
-    perturbed: tuple[int, ...]
-    jacobian_in_doubt = has_switches = False
-    has_events = has_poles = False
-
-    def bind(self, constants: Sequence[Any]) -> System:
-        problem, segment = constants
-        size = len(problem.y0)
-
-        def rhs(elapsed: Array, z: Array) -> Array:
-            def slope(y: Array, time: Array, problem: Problem) -> Array:
-                system = system_from(self.forward.equation, problem, segment[0])
-                return system.rhs(problem.time(-time if self.forward.follows else elapsed), y)
-
-            y = dense.evaluate(segment, elapsed, size)
-            return self._pulled_back(slope, y, -elapsed, problem, -problem.direction * z[:size])
-
-        def jacobian(elapsed: Array, z: Array) -> _TriangularJacobian:
-            system, y = (
-                system_from(self.forward.equation, problem, segment[0]),
-                dense.evaluate(segment, elapsed, size),
+        def ends(
+            problem: Problem, kept: _Residuals, given: Array, place: Place, unit: Array
+        ) -> Array:
+            """A number with the rest of the gradient, and NaN throughout after a failure."""
+            fixed, lost = jax.lax.stop_gradient(problem), jnp.where(place.failed, jnp.nan, 0 * unit)
+            of_y0 = unit * place.z[: len(fixed.y0)] + lost
+            of_saves = jnp.sum(given * kept.velocities, -1)
+            # Moving the origin with the saves held in place is like moving y0 against the flow.
+            system = system_from(self.phases[0].equation, fixed, jnp.zeros_like(fixed.origin))
+            against = jnp.where(kept.reached[0], of_y0 @ system.rhs(fixed.origin, fixed.y0), 0)
+            of_origin = fixed.direction * of_saves.sum() - against
+            parts = (jax.tree.leaves(problem)[i] for i in self.moving)
+            spoilt = lost * sum((c.real + c.imag).sum().astype(lost.dtype) for c in parts)
+            return (
+                of_y0 @ problem.y0 + of_saves @ problem.saves + of_origin * problem.origin + spoilt
             )
-            matrix = system.jacobian(problem.time(elapsed), y).matrix()
-            block = ExplicitJacobian(-problem.direction * matrix.T)
-            return _TriangularJacobian(block, functools.partial(rhs, elapsed))
 
-        return System(rhs, jacobian, functools.partial(and_dfdt, rhs))
+        def total(inputs: Leaves) -> Array:
+            return self.batch.map(ends, 0, 0, 0, 0)(
+                self.having(inputs), self.kept, given, place, unit
+            )
 
-    def across(self, problem: Problem, segment: Array, end: Array, costate: Array) -> Array:
-        """What the switches that flip in a segment add to (λ, H, μ); see `events.saltation`."""
-        y0, y1 = (dense.evaluate(segment, elapsed, len(costate)) for elapsed in (segment[0], end))
+        value, pullback = jax.vjp(total, {i: self.leaves[i] for i in wanted})
+        (rest,) = pullback(jnp.ones_like(value))
+        return [rest[i] + sums[i].astype(rest[i].dtype) if i in sums else rest[i] for i in wanted]
 
-        def term(change: Array, _: Array, problem: Problem) -> Array:
-            switched = Switched(self.forward.equation, problem)
-            return saltation(
-                switched, switched.place(segment[0], y0 + change), switched.place(end, y1 + change)
-            )[0]
+    def _last_place(self, problem: Problem, kept: _Residuals) -> Place:
+        """The last save that was reached, where the way back starts."""
+        count, size = kept.reached.sum(dtype=jnp.int32), len(problem.y0)
+        end = jnp.maximum(costate.last_save(problem, count), 0)
+        step = jnp.maximum(count_below(kept.record.times, end) - 1, 0)
+        stack = costate.directions(self.phases[0].equation, problem).values()
+        peak = jnp.zeros_like(end, shape=max(map(len, stack), default=0))
+        z, zero = jnp.zeros_like(end, shape=size + 1 + len(peak)), jnp.zeros_like(end)
+        controller = Controller.first(zero + jnp.inf)  # It first tries the forward steps whole.
+        return Place(z, end, zero, step, count, count > 0, peak, controller, count < 0)
 
-        return self._pulled_back(term, jnp.zeros_like(y0), end, problem, costate)
+    def _swept(self, jumps: Array, unit: Array) -> tuple[Place, Leaves]:
+        """The first place, and μ for the cotangent `unit * jumps`. It goes a block at a time."""
+        batch, record, last = self.batch, self.kept.record, len(self.phases) - 1
+        inputs = {i: self.leaves[i] for i in self.moving}
 
-    def _pulled_back(
-        self,
-        function: Callable[..., Array],
-        y: Array,
-        time: Array,
-        problem: Problem,
-        costate: Array,
-    ) -> Array:
-        """The `vjp` of `function(y, time, problem)`, as one vector in the order of (λ, H, μ)."""
+        def is_due(phase: int, number: Array, place: Place) -> Array:
+            stuck = (place.controller.accepted >= _PATIENCE) & self.phases[last].method.implicit
+            own = jnp.where(stuck, last, batch.each(Record.phase)(record, place.step))
+            return place.running & (place.step // self.length == number) & (own == phase)
 
-        def of_inputs(y: Array, time: Array, inputs: list[Array]) -> Array:
-            filled = replaced(problem.constants, dict(zip(self.perturbed, inputs, strict=True)))
-            return function(y, time, problem._replace(constants=filled))
+        def turn(phase: int, number: Array, block: Retaken, carry: PyTree) -> PyTree:
+            place, sums = carry
+            due, forward = (
+                is_due(phase, number, place),
+                batch.each(row)(block, place.step % self.length),
+            )
+            step = batch.map(functools.partial(costate.attempt, self.phases[phase]), 0, 0, 0, 0)
+            _, pullback, (after, accept, finite) = jax.vjp(
+                lambda inputs: step(self.having(inputs), forward, jumps, place, due),
+                inputs,
+                has_aux=True,
+            )
+            # A rejected step counts 0 times, but 0 times NaN would spoil the sum over the batch.
+            # So if one is not finite, the others are dropped too, and taken again in the next turn.
+            clean = (finite | ~due).all()
+            (more,) = pullback(jnp.where(due & accept, unit, 0))
+            sums = {i: sums[i] + jnp.where(clean, more[i], 0).astype(sums[i].dtype) for i in sums}
+            return select(due & (clean | ~finite), after, place), sums
 
-        inputs = [problem.constants[i] for i in self.perturbed]
-        parts = jax.vjp(of_inputs, y, time, inputs)[1](costate)
-        return Layout.of(parts).ravel(parts, costate.dtype)
+        def through_block(carry: tuple[Place, Leaves]) -> tuple[Place, Leaves]:
+            step = carry[0].step
+            again = batch.map(functools.partial(recomputed, self.phases), 0, 0)
+            block, number = again(self.problem, record, step), step // self.length
+            for phase in reversed(range(len(self.phases))):
+                carry = jax.lax.while_loop(
+                    lambda carry, phase=phase: unvmap_max(is_due(phase, number, carry[0]).any()),
+                    functools.partial(turn, phase, number, block),
+                    carry,
+                )
+            return carry
 
-
-class _Place(NamedTuple):
-    """How far the backward solve has come."""
-
-    z: Array  # (λ, H, μ)
-    elapsed: Array
-    segment: Array
-    saves: Array  # how many are still to be passed
-    size: Array  # of the next step to try
-    at_end: Array  # whether this is the end of the segment, for the first time
-
-
-def _sweep(
-    driver: Driver,
-    equation: _AdjointEquation,
-    forward: _Forward,
-    report: Report,
-    z: Array,
-    jumps: Array,
-) -> Array:
-    """Solve backwards, from one save or end of a segment to the next. λ jumps at each save."""
-    problem, size = forward.problem, len(forward.problem.y0)
-    short = jax.lax.cummax(forward.segments[:, 1]) / equation.forward.equation.shift_onset
-
-    switches = equation.forward.equation.has_switches
-
-    def next_save(count: Array) -> Array:
-        return jnp.where(count > 0, row(problem.saves, jnp.maximum(count - 1, 0)), -1)
-
-    def restarted(place: _Place, segment: Array, jump: Array) -> Array:
-        costate, product = place.z[:size], place.z[size]
-        velocity, end = dense.velocity(segment, place.elapsed, size), segment[0] + segment[1]
-        ys = (dense.evaluate(segment, elapsed, size) for elapsed in (segment[0], end))
-        weights = time_weights(problem, row(short, place.segment), segment[1], *ys)
-        smooth = ~problem.starts_piece(place.elapsed) & equation.forward.follows & (not switches)
-
-        product = jnp.where(smooth, product, costate @ velocity) + jump @ velocity
-        costate += jump
-        costate += jnp.where(smooth, weights * (product - costate @ velocity), 0)
-        z = jnp.concatenate([costate, product[None], place.z[size + 1 :]])
-        return (
-            z + equation.across(problem, segment, place.elapsed, costate * place.at_end)
-            if switches
-            else z
+        sums = {i: jnp.zeros_like(leaf, widened(leaf.dtype)) for i, leaf in inputs.items()}
+        first = batch.map(self._last_place, 0)(self.problem, self.kept), sums
+        return jax.lax.while_loop(
+            lambda carry: unvmap_max(carry[0].running.any()),
+            through_block,
+            vary(first, varying_axes(self.leaves)),
         )
-
-    def piece(place: _Place) -> _Place:
-        at_save = next_save(place.saves) >= place.elapsed
-        saves = place.saves - at_save.astype(jnp.int32)
-        segment = row(forward.segments, place.segment)
-        z = restarted(place, segment, jnp.where(at_save, row(jumps, saves), 0))
-        start = jnp.maximum(segment[0], next_save(saves))
-        backward = problem._replace(
-            y0=z,
-            constants=(problem, segment),
-            origin=place.elapsed,
-            direction=-jnp.ones_like(start),
-            saves=(place.elapsed - start)[None],
-            stops=None,
-            atol=problem.atol.min() if problem.peak is None else DEFAULT_ATOL + 0 * start,
-            dt0=place.size,
-            peak=None,
-        )
-        values, done, _ = run(driver, driver.prepare(backward))
-        index = jnp.maximum(place.segment - (start == segment[0]).astype(jnp.int32), 0)
-        return _Place(
-            jnp.where(done.ok, values.y, jnp.nan),
-            start,
-            index,
-            saves,
-            done.size,
-            index < place.segment,
-        )
-
-    # After a failure, the way back starts from the last save that was reached.
-    count = count_up_to(problem.saves, report.elapsed) * (report.accepted > 0).astype(jnp.int32)
-    end = jnp.maximum(next_save(count), 0)
-    segment = jnp.maximum(count_below(forward.starts, end) - 1, 0)
-    first = jnp.where(report.ok, report.size, row(forward.segments, segment)[1])
-    last = _Place(z, end, segment, count, first, report.ok)
-    return jax.lax.while_loop(
-        lambda place: (place.elapsed > 0) | (place.saves > 0),
-        piece,
-        vary(last, varying_axes(problem)),
-    ).z
-
-
-@jax.default_matmul_precision("highest")
-def _backward(driver: Driver, residuals: Any, cotangents: Any) -> tuple[PyTree]:
-    forward, report, perturbed = residuals
-    problem: Problem = forward.problem
-    size, dtype = len(problem.y0), problem.y0.dtype
-    given, of_end = (
-        jnp.zeros(part.shape, dtype) if isinstance(part, SymbolicZero) else part
-        for part in (cotangents.ys, cotangents.values.y)
-    )
-    given = given.at[-1].add(of_end)
-    # The equation is linear, so the cotangent can be scaled to make the tolerances mean something.
-    unit = jnp.maximum(jnp.abs(given).max(), jnp.finfo(dtype).tiny)
-    inputs = [problem.constants[i] for i in perturbed.constants]
-    driver = dataclasses.replace(
-        driver, equation=driver.equation.differentiated(perturbed.constants, False)
-    )
-    equation, layout = _AdjointEquation(driver, perturbed.constants), Layout.of(inputs)
-    z = jnp.zeros_like(problem.y0, shape=(size + 1 + layout.size,))
-    backward = dataclasses.replace(
-        driver, equation=cast(Equation, equation), saver=Saver(), progress=False
-    )
-    z = unit * _sweep(backward, equation, forward, report, z, given / unit)
-
-    of_saves = jax.vjp(jax.vmap(forward.at), jnp.minimum(problem.saves, report.elapsed))[1](given)[
-        0
-    ]
-    # Moving the origin with the saves held in place is the same as moving y0 against the flow.
-    slope = system_from(driver.equation, problem, jnp.zeros_like(problem.origin)).rhs(
-        problem.origin, problem.y0
-    )
-    of_origin = problem.direction * of_saves.sum() - z[:size] @ slope
-    parts = layout.unravel(z[size + 1 :]) if inputs else ()
-    of_inputs = dict(zip(perturbed.constants, parts, strict=True))
-    gradient = jax.tree.map(lambda _: None, problem)._replace(
-        y0=z[:size],
-        origin=of_origin,
-        saves=of_saves,
-        constants=tuple(
-            of_inputs[i].astype(common_dtype(value)) if i in of_inputs else None
-            for i, value in enumerate(problem.constants)
-        ),
-    )
-    any_reached = report.reaches(problem.saves[0])
-    return (select(any_reached, gradient, jax.tree.map(jnp.zeros_like, gradient)),)
-
-
-with_adjoint.defvjp(_forward, _backward, symbolic_zeros=True)
