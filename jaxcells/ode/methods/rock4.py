@@ -110,15 +110,17 @@ class ROCK4(Method):
             increment = damped + h * _weighed(row(a, i), slopes)
             return put(slopes, i, system.rhs(t + row(nodes, i) * h, y + increment)), None
 
-        # One stage more gives f at the end. A replay, which has no state, needs no error either.
+        # One stage more gives f at the end, for the error. With no state it stands outside the
+        # loop, where the compiler drops it if the error is not read, as in a replay.
         count = FINISHING + (state is not None)
         slopes = lax.scan(finish, rows_of(damped, count), jnp.arange(count, dtype=jnp.int32))[0]
         increment = damped + h * _weighed(a[-1], slopes)
         dense = jnp.stack([w[0] * damped + h * _weighed(w[1:], slopes) for w in of_dense])
+        last = system.rhs(t + h, y + increment) if state is None else slopes[-1]
+        error = of_error[0] * damped + h * (_weighed(of_error[1:-1], slopes) + of_error[-1] * last)
         if state is None:
-            return Step(increment, jnp.zeros_like(y), dense, degree + FINISHING)
+            return Step(increment, error, dense, degree + FINISHING)
 
-        error = of_error[0] * damped + h * _weighed(of_error[1:], slopes)
         after, rounds = _next_state(system, t + h, y + increment, error, state)
         return Step(
             increment,
