@@ -85,14 +85,16 @@ def test_a_batch_from_mild_to_stiff_over_many_blocks():
             return jc.solve(f, y0, ts, logs, **options)
 
         sol = jax.vmap(one)(speeds)
-        return (sol.ys @ weights).sum(), sol.stats.accepted
+        return (sol.ys @ weights).sum(), sol.stats
 
     def exact(logs):
         matrices = (reactions(rates(logs, speed, np), np) for speed in speeds)
         return sum(weights @ expm(t * matrix) @ y0 for matrix in matrices for t in ts)
 
-    got, steps = jax.jit(jax.grad(loss, has_aux=True))(logs, speeds)
-    assert steps.min() > 3 * 16  # the length of a block
+    got, stats = jax.jit(jax.grad(loss, has_aux=True))(logs, speeds)
+    assert stats.accepted.min() > 3 * 16  # the length of a block
+    assert stats.by_method["Tsit5"].all()
+    assert stats.by_method["Rodas5P"][0] == 0 < stats.by_method["Rodas5P"][2]
     assert_allclose(got, [exact(logs + 1e-20j * d).imag * 1e20 for d in np.eye(3)], rtol=1e-5)
 
 
@@ -111,6 +113,20 @@ def test_the_way_back_controls_its_own_error():
     slope, steps = jax.jit(jax.grad(last, has_aux=True))(1.0)
     assert steps < 8
     assert_allclose(slope, np.sin(15) / 3, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_stiffness_that_only_the_way_back_meets():
+    """y[0] stays at 0 whatever k is, so no forward step sees its rate."""
+
+    def last(k):
+        f = lambda t, y, k: -jnp.stack([1e7, k]) * y  # noqa: E731
+        sol = jc.solve(f, np.array([0, 1.0]), [0, 1], k, rtol=1e-6, adjoint=ADJOINT)
+        return sol.ys[-1].sum(), sol.stats.by_method
+
+    slope, steps = jax.jit(jax.grad(last, has_aux=True))(1.0)
+    assert steps["Rodas5P"] == 0
+    assert_allclose(slope, -np.exp(-1), rtol=1e-5)
 
 
 @pytest.mark.slow

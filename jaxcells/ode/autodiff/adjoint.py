@@ -28,11 +28,13 @@ from jaxcells.ode.autodiff import costate
 from jaxcells.ode.autodiff.batching import Batch
 from jaxcells.ode.autodiff.checkpoints import Checkpoints, Record, Retaken, recomputed
 from jaxcells.ode.autodiff.costate import Place
+from jaxcells.ode.autodiff.integrate import for_batch
 from jaxcells.ode.autodiff.perturbed import check_switches, differentiated, solve_with_probe
 from jaxcells.ode.control.adaptive import Controller
 from jaxcells.ode.driver import Driver, Result
 from jaxcells.ode.equation import system_from
 from jaxcells.ode.indexing import count_below, row
+from jaxcells.ode.loop import run
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.step import Values
 
@@ -83,7 +85,7 @@ class _Solve(Operation):
 
     def _one(self, problem: Problem) -> PyTree:
         if self.probed is None:
-            values, report, _ = self.driver.solve(self.driver.prepare(problem))
+            values, report, _ = run(self.driver, self.driver.prepare(problem))
             ys, reached = self.driver.saver.outputs(problem, values, report)
             return ys, values.y, reached, report, None
         driver = dataclasses.replace(self.driver, saver=Checkpoints.of(self.driver))
@@ -125,7 +127,7 @@ class _Solve(Operation):
 
     def vmap(self, args: Arrays, axes: Axes) -> PyTree:
         batch, args = self.batch.mapped(args, axes)
-        return dataclasses.replace(self, batch=batch)(*args)
+        return _Solve(for_batch(self.driver, batch, args), batch, self.probed)(*args)
 
 
 def _check(problem: Problem, marked: Problem) -> None:
@@ -150,7 +152,7 @@ class _WayBack:
     def __init__(
         self, driver: Driver, batch: Batch, probed: Problem, leaves: Arrays, kept: _Residuals
     ) -> None:
-        self.phases: Sequence[Driver] = (differentiated(driver, [probed]),)
+        self.phases = differentiated(driver, [probed]).phases
         self.batch, self.kept, self.length = batch, kept, Checkpoints.of(driver).length
         self.problem = batch.healthy(batch.structure.unflatten(leaves), kept.reached[..., 0])
         self.leaves = jax.tree.leaves(self.problem)

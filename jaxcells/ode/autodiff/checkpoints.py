@@ -6,6 +6,7 @@ is about the root of `max_steps`, and so the room for states and polynomials is 
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -67,18 +68,18 @@ class Record(NamedTuple):
 
     times: Array  # elapsed at the start of each step, and at the end of the last; then infinite
     states: Array  # at the start of each block
-    handovers: Array  # the number of the first step of each phase but the first
+    handovers: tuple[Array, ...]  # the number of the first step of each phase but the first
 
     @classmethod
     def of(cls, values: Values, report: Report) -> "Record":
         """That of a solve whose saver was `Checkpoints`."""
         times, states = values.saved[1:]
         times = jnp.where(jnp.arange(len(times)) <= report.accepted, times, jnp.inf)
-        return cls(times, states, jnp.cumsum(report.accepted[None])[:-1])
+        return cls(times, states, tuple(itertools.accumulate(report.by_method[:-1])))
 
     def phase(self, index: Array) -> Array:
         """Which of the methods took step `index`."""
-        return jnp.sum(self.handovers <= index, dtype=jnp.int32)
+        return sum(((first <= index).astype(jnp.int32) for first in self.handovers), 0 * index)
 
 
 class Retaken(NamedTuple):

@@ -137,23 +137,11 @@ class _Integrate(Operation):
         return (values, report, tape if self.perturbed else None), changes
 
     def vmap(self, args: Arrays, axes: Axes) -> PyTree:
-        # What differs between inner members is spread over the outer ones too, so that a failed
-        # member can always borrow it.
-        model = next(arg for arg, axis in zip(args, axes, strict=True) if axis == 0)
-        spread = [
-            axis is None and any(level[i] == 0 for level in self.batch.levels)
-            for i, axis in enumerate(axes)
-        ]
-        args = [
-            jax.vmap(lambda _, arg=arg: jnp.asarray(arg))(model) if flag else arg
-            for arg, flag in zip(args, spread, strict=True)
-        ]
-        level = tuple(0 if flag else axis for axis, flag in zip(axes, spread, strict=True))
-        batch = Batch(self.batch.structure, (*self.batch.levels, level))
-        return _Integrate(_for_batch(self.driver, batch, args), batch, self.perturbed)(*args)
+        batch, args = self.batch.mapped(args, axes)
+        return _Integrate(for_batch(self.driver, batch, args), batch, self.perturbed)(*args)
 
 
-def _for_batch(driver: Driver, batch: Batch, args: Arrays) -> Driver:
+def for_batch(driver: Driver, batch: Batch, args: Arrays) -> Driver:
     """The driver for so many solves at once."""
     if not driver.method.implicit or driver.in_lockstep:
         return driver
