@@ -117,7 +117,9 @@ class _Solve(Operation):
             return list(map(_unavailable.bind, fixed[:2]))
 
         def pull(fixed: Arrays, cotangents: Arrays) -> Arrays:
-            back = _WayBack(self.driver, self.batch, probed, *structure.unflatten(fixed)[1:])
+            back = _WayBack(
+                self.driver, self.batch, probed, *jax.tree.unflatten(structure, fixed)[1:]
+            )
             return back.gradient(tuple(given), *cotangents)
 
         linear = Linear(
@@ -215,6 +217,9 @@ class _WayBack:
             own = jnp.where(stuck, last, batch.each(Record.phase)(record, place.step))
             return place.running & (place.step // self.length == number) & (own == phase)
 
+        def any_due(phase: int, number: Array, carry: tuple[Place, Leaves]) -> Array:
+            return unvmap_max(is_due(phase, number, carry[0]).any())
+
         def turn(phase: int, number: Array, block: Retaken, carry: PyTree) -> PyTree:
             place, sums = carry
             due, forward = (
@@ -240,7 +245,7 @@ class _WayBack:
             block, number = again(self.problem, record, step), step // self.length
             for phase in reversed(range(len(self.phases))):
                 carry = jax.lax.while_loop(
-                    lambda carry, phase=phase: unvmap_max(is_due(phase, number, carry[0]).any()),
+                    functools.partial(any_due, phase, number),
                     functools.partial(turn, phase, number, block),
                     carry,
                 )

@@ -91,7 +91,7 @@ class Retaken(NamedTuple):
 
 
 class _Carry(NamedTuple):
-    index: Array
+    step: Array
     y: Array
     longest: Array
     block: Retaken
@@ -105,7 +105,10 @@ def recomputed(phases: Sequence[Driver], problem: Problem, record: Record, last:
     problem = problem.having_seen(jnp.ones_like(problem.y0))  # The default atol at its largest.
 
     def is_due(phase: int, carry: _Carry) -> Array:
-        return (carry.index <= last) & (record.phase(carry.index) == phase)
+        return (carry.step <= last) & (record.phase(carry.step) == phase)
+
+    def any_due(phase: int, carry: _Carry) -> Array:
+        return unvmap_max(is_due(phase, carry))
 
     def retake(phase: int, carry: _Carry, state: MethodState) -> tuple[_Carry, MethodState]:
         method, (index, y, longest, block) = phases[phase].method, carry
@@ -128,11 +131,11 @@ def recomputed(phases: Sequence[Driver], problem: Problem, record: Record, last:
         return _Carry(index, y, longest, block), state
 
     def run(phase: int, carry: _Carry) -> _Carry:
-        start, method = row(record.times, carry.index), phases[phase].method
+        start, method = row(record.times, carry.step), phases[phase].method
         system, t = system_from(phases[phase].equation, problem, start), problem.time(start)
         state = method.first_state(system, t, carry.y, system.rhs(t, carry.y), unbroken=False)
         return jax.lax.while_loop(
-            lambda both: unvmap_max(is_due(phase, both[0])),
+            lambda both: any_due(phase, both[0]),
             lambda both: retake(phase, *both),
             vary((carry, state), varying_axes(problem)),
         )[0]
@@ -145,7 +148,7 @@ def recomputed(phases: Sequence[Driver], problem: Problem, record: Record, last:
     for phase in range(len(phases)):
         # This runs at most once, so that a method's state is found only if it is needed.
         carry = jax.lax.while_loop(
-            lambda carry, phase=phase: unvmap_max(is_due(phase, carry)),
+            functools.partial(any_due, phase),
             functools.partial(run, phase),
             carry,
         )

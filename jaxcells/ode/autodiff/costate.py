@@ -211,15 +211,14 @@ def attempt(
     choice = forward.choice if method.chooses else None
     step = method.bare_step(along.system(), place.elapsed - done, done - end, z, None, choice)
     total = z[-1] + step.increment[-1]
-    z, errors = stop_gradient(
-        (z, Errors(step.error, z + step.increment, None, None, step.estimates))
-    )
-    after, finite = errors.y, jnp.isfinite(errors.y + errors.end).all()
+    z, after = stop_gradient((z, z + step.increment))
+    errors = stop_gradient(Errors(step.error, after, None, estimates=step.estimates))
+    atol = problem.atol.min() if problem.peak is None else jnp.full_like(done, DEFAULT_ATOL)
+    finite = jnp.isfinite(after + errors.end).all()
 
     def error(part: slice, floor: Array | float) -> Array:
-        atol = problem.atol.min() if problem.peak is None else DEFAULT_ATOL
-        own = jax.tree.map(lambda vector: vector[part], (errors, z))
-        return adaptive.sizes(problem._replace(atol=atol), *own, floor).end
+        own = jax.tree.map(lambda vector: vector[part], errors)
+        return adaptive.sizes(problem._replace(atol=atol), own, z[part], floor).end
 
     worst = jnp.where(finite, error(slice(size + 1), 0), jnp.inf)
     if len(place.peak):  # At a kink in f, q′ jumps. That may shorten steps, but not stall them.
