@@ -27,6 +27,13 @@ class Estimate(NamedTuple):
 
     radius: Array
     secant: Secant  # whose direction has length 1
+    stretch: Array  # the length of its image
+
+
+class _Rounds(NamedTuple):
+    count: Array
+    settled: Array
+    estimate: Estimate
 
 
 def first_estimate(system: System, t: Array, y: Array) -> Estimate:
@@ -38,7 +45,9 @@ def next_estimate(
     system: System, t: Array, y: Array, last: Estimate, hint: Array
 ) -> tuple[Estimate, Array]:
     """The estimate at `(t, y)`, and its rounds. `hint` is added to the last unit direction."""
-    start = _unit(last.secant.image) + hint + _STIR * _rough(y)
+    start = (
+        last.secant.image / jnp.where(last.stretch > 0, last.stretch, 1) + hint + _STIR * _rough(y)
+    )
     return _iterated(system, t, y, start, last.radius, 1, _MOST_ROUNDS)
 
 
@@ -48,41 +57,31 @@ def length(x: Array) -> Array:
     return scale * jnp.sqrt(jnp.sum(jnp.square(x / scale)))
 
 
-class _Round(NamedTuple):
-    count: Array
-    settled: Array
-    stretch: Array  # the length of `secant.image`
-    estimate: Estimate
-
-
 def _iterated(
     system: System, t: Array, y: Array, start: Array, radius: Array, least: int, most: int
 ) -> tuple[Estimate, Array]:
     t, y, start, radius = lax.stop_gradient((t, y, start, radius))
 
-    def again(last: _Round) -> _Round:
-        direction = _unit(last.estimate.secant.image)
+    def again(carry: _Rounds) -> _Rounds:
+        last = carry.estimate
+        direction = last.secant.image / jnp.where(last.stretch > 0, last.stretch, 1)
         image = lax.stop_gradient(system.along(t, y, direction))
-        stretch = length(image)
+        stretch = jnp.linalg.norm(image)
         # Where f has no finite slope, the error estimate alone must keep the step stable.
         finite = jnp.isfinite(stretch)
         image, stretch = jnp.where(finite, image, 0), jnp.where(finite, stretch, 0)
-        close = jnp.abs(stretch - last.stretch) <= _SETTLED * stretch
+        before, count = jnp.where(carry.count > 0, last.stretch, radius), carry.count + 1
+        close = jnp.abs(stretch - before) <= _SETTLED * stretch
         # The stretches of an oscillator alternate, as between ω² and 1.
-        radius = jnp.where(close, stretch, jnp.sqrt(stretch) * jnp.sqrt(last.stretch))
-        count = last.count + 1
+        found = jnp.where(close, stretch, jnp.sqrt(stretch * before))
         settled = (close & (count >= least)) | (count >= most)
-        new = _Round(count, settled, stretch, Estimate(radius, Secant(direction, image)))
-        return jax.tree.map(lambda old, new: jnp.where(last.settled, old, new), last, new)
+        new = _Rounds(count, settled, Estimate(found, Secant(direction, image), stretch))
+        return jax.tree.map(lambda old, new: jnp.where(carry.settled, old, new), carry, new)
 
-    first = _Round(jnp.int32(0), jnp.bool_(False), radius, Estimate(radius, Secant(start, start)))
-    last = lax.while_loop(lambda r: unvmap_max(~r.settled), again, vary(first, varying_axes(y)))
-    return last.estimate, last.count
-
-
-def _unit(x: Array) -> Array:
-    size = length(x)
-    return x / jnp.where(size > 0, size, 1)
+    blank = Estimate(radius, Secant(start, start), jnp.linalg.norm(start))
+    first = vary(_Rounds(jnp.int32(0), jnp.bool_(False), blank), varying_axes(y))
+    count, _, estimate = lax.while_loop(lambda carry: unvmap_max(~carry.settled), again, first)
+    return estimate, count
 
 
 def _rough(like: Array) -> Array:

@@ -106,15 +106,20 @@ class ROCK4(Method):
         known = state and state.slope
         damped, degree = _recurrence(system, t, h, y, known, choice, reversible=state is None)
 
-        def finish(slopes: Array, i: Array) -> tuple[Array, None]:
-            increment = damped + h * _weighed(row(a, i), slopes)
-            return put(slopes, i, system.rhs(t + row(nodes, i) * h, y + increment)), None
+        # The increment is carried, or XLA would sum it again for each point of a stencil in f.
+        def finish(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], None]:
+            increment, slopes = carry
+            slopes = put(slopes, i, system.rhs(t + row(nodes, i) * h, y + increment))
+            return (
+                damped + h * _weighed(row(a, jnp.minimum(i + 1, FINISHING)), slopes),
+                slopes,
+            ), None
 
         # One stage more gives f at the end, for the error. With no state it stands outside the
         # loop, where the compiler drops it if the error is not read, as in a replay.
         count = FINISHING + (state is not None)
-        slopes = lax.scan(finish, rows_of(damped, count), jnp.arange(count, dtype=jnp.int32))[0]
-        increment = damped + h * _weighed(a[-1], slopes)
+        first = damped, rows_of(damped, count)
+        increment, slopes = lax.scan(finish, first, jnp.arange(count, dtype=jnp.int32))[0]
         dense = jnp.stack([w[0] * damped + h * _weighed(w[1:], slopes) for w in of_dense])
         last = system.rhs(t + h, y + increment) if state is None else slopes[-1]
         error = of_error[0] * damped + h * (_weighed(of_error[1:-1], slopes) + of_error[-1] * last)
