@@ -168,7 +168,19 @@ def test_a_radius_that_leaps_or_moves_to_another_state(x64):
         )
         sol = run(k)
         assert_close(sol.ys["z"], expected.y.T, 5e-6)
-        assert sol.stats.accepted < 500
+        assert sol.stats.accepted < 1000  # Five stages would be stable only in 3,000 steps.
+
+
+@pytest.mark.slow
+def test_a_jump_of_f_is_seen_wherever_in_a_step_it_falls(x64):
+    def time_above(level, k):
+        def f(t, y, _):
+            return jnp.stack([1.0, jnp.where(y[0] > level, 1.0, 0.0), -k * y[2]])
+
+        return solve(f, jnp.zeros(3), [0, 1], rtol=1e-6, atol=1e-6).y_end[1]
+
+    levels, rates = np.linspace(0.05, 0.95, 120), np.tile([1, 1e3, 1e5], 40)
+    np.testing.assert_allclose(jax.jit(jax.vmap(time_above))(levels, rates), 1 - levels, atol=3e-5)
 
 
 @pytest.mark.slow
@@ -179,7 +191,7 @@ def test_no_slope_and_an_infinite_slope():
     sol = jax.jit(jax.vmap(lambda k: solve(f, jnp.zeros(2), [0, 1], k, rtol=1e-4)))(
         jnp.array([0, 1e3])
     )
-    np.testing.assert_allclose(sol.y_end, [[0, np.sin(1)]] * 2, atol=5e-4)
+    np.testing.assert_allclose(sol.y_end, [[0, np.sin(1)]] * 2, atol=2e-4)
 
 
 @pytest.mark.slow

@@ -61,7 +61,8 @@ class ROCK4(Method):
     A step of s stages is stable for real eigenvalues down to −0.35 s² / h. Each step takes the 5
     to 124 stages that the spectral radius calls for, which a power iteration tracks. It is slow if
     large eigenvalues lie far from the real axis. The dense output has order 3. With `fixed_steps`,
-    a step that is too long to be stable fails the solve.
+    a step that is too long to be stable fails the solve, and a stable one may damp a stiff mode by
+    as little as 5%.
 
     Abdulle (2002), Fourth order Chebyshev methods with recurrence relation, SIAM J. Sci. Comput.
     23.

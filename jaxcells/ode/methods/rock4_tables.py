@@ -27,7 +27,8 @@ _ESTIMATE_AS_AT = 5
 # The least weight of f at the end, the only stage to see a jump in the last quarter of a step. More
 # would shorten stiff steps, as that stage magnifies their errors by hρ.
 _LEAST_END_WEIGHT = 0.003
-# The estimate's factor. With 1, a few periods of a circle end 17 tolerances off. More costs steps.
+# The estimate's factor. With 1, a turn and a half of a circle ends 8 tolerances off. More costs
+# steps.
 _CAUTION = 2.0
 
 
@@ -58,10 +59,12 @@ def tables() -> Tables:
     parts = np.split(given["recurrence"], np.cumsum(2 * degrees - 1)[:-1])
     recurrences, nodes, series = zip(*map(_expanded, parts, a), strict=True)
 
+    # Abdulle's estimate gives the recurrence no weight, and so misses a jump of f early in a step.
+    # Ours keeps his weight of f at the end, and has the opposite terms of order 4. With that sign,
+    # what the finishing stages and the end see of a stiff error does not cancel.
     error = np.pad(given["b"], ((0, 0), (1, 1))) - np.pad(given["b_embedded"], ((0, 0), (1, 0)))
-    # With this sign, what the finishing stages and the end see of a stiff error never cancels.
-    wanted = -error[_ESTIMATE_AS_AT - 1] @ series[_ESTIMATE_AS_AT - 1]
-    for weights, terms in list(zip(error, series, strict=True))[_ESTIMATE_AS_AT:]:
+    leading = np.einsum("dw,dwt->dt", error, series)[np.minimum(degrees, _ESTIMATE_AS_AT) - 1]
+    for weights, terms, wanted in zip(error, series, -leading, strict=True):
         weights[-1] = min(weights[-1], -_LEAST_END_WEIGHT)
         weights[:-1] = _fitted(terms[:-1], wanted - weights[-1] * terms[-1])
 
