@@ -94,10 +94,8 @@ def attempt(driver: Driver, problem: Problem, probe: Probe | None, carry: Carry)
     controller = controller.counted(accept, running).bounded(problem)
     standing = carry.standing
     if standing and (later := driver.later_phases):
-        ahead = limit - start, problem.breakpoints[-1] - start
-        outcome = handover.Outcome(
-            point.y, taken.step, end - start, accept, controller.size, *ahead
-        )
+        room = limit - start
+        outcome = handover.Outcome(point.y, taken.step, end - start, accept, controller.size, room)
         standing, next_size = handover.weighed(standing, later, driver.stiff_cost, problem, outcome)
         controller = controller._replace(size=next_size)
         standing, controller = either(

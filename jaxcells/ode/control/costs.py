@@ -4,13 +4,11 @@ Times are nanoseconds of one CPU core, fitted roughly. Only their ratio is used.
 """
 
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 import jax
 
 from jaxcells._jax.graph import Node
-from jaxcells._jax.program import Program
 from jaxcells.core.memory import fits
 from jaxcells.core.types import DType
 from jaxcells.linalg.sparse.colouring import colours_of
@@ -18,38 +16,26 @@ from jaxcells.linalg.sparse.pattern import Pattern
 from jaxcells.linalg.sparse.symbolic import factoring_cost, plan_for
 from jaxcells.ode.equation import Equation
 
-_PER_ENTRY = 0.15  # of the result of any operation; it is low since most are fused
+_PER_ENTRY = 0.1  # of the result of any operation; it is low since most are fused
+_PER_FUNCTION = 4.0  # such as exp, whose derivative is cheap once its value is known
 _PER_TERM = 0.15  # of a product with a vector
-_MATRIX_GAIN = 3  # how much faster a term is in a product with a matrix
-_STAGE, _STAGE_PER_ENTRY = 40, 1.5  # what a stage adds to f
+_MATRIX_GAIN = 2  # how much faster a term is in a product with a matrix
+_LAUNCHES = 20_000  # Such a product calls a library, and then each operation is launched alone.
+_STAGE, _STAGE_PER_ENTRY = 40, 1.0  # what a stage adds to f
 _IMPLICIT_STAGES, _IMPLICIT_STEP = 8, 400  # and what such a step adds, however small the system
 _TURNS = 4  # that a loop of unknown length is taken to make
-
-
-class _Work(NamedTuple):
-    """That of one evaluation."""
-
-    entries: float
-    terms: float
-
-    @classmethod
-    def of(cls, program: Program) -> "_Work":
-        return cls(*(_total(program.graph.nodes, terms) for terms in (False, True)))
-
-    def time(self, directions: int = 1) -> float:
-        """Of the function, or of its derivatives in so many directions at once."""
-        terms = self.terms * max(directions / _MATRIX_GAIN, 1)
-        return _PER_ENTRY * self.entries * directions + _PER_TERM * terms
+_FUNCTIONS = {"cos", "erf", "exp", "expm1", "log", "log1p", "logistic", "pow", "sin", "tanh"}
 
 
 def of_implicit_step(equation: Equation, size: int) -> float:
     """The time of a step of Rodas5P, over that of one stage of an explicit method."""
-    work, pattern = _Work.of(equation.rhs), _sparse(equation)
-    stage = work.time() + _STAGE + _STAGE_PER_ENTRY * size
+    pattern, nodes = _sparse(equation), equation.rhs.graph.nodes
+    stage = _total(nodes, _of_value) + _STAGE + _STAGE_PER_ENTRY * size
     if equation.jacobian and equation.jacobian.graph.results:
-        jacobian = _Work.of(equation.jacobian).time()
+        jacobian = _total(equation.jacobian.graph.nodes, _of_value)
     else:
-        jacobian = work.time(int(colours_of(pattern).max()) + 2 if pattern else size)
+        directions = int(colours_of(pattern).max()) + 2 if pattern else size
+        jacobian = directions * _total(nodes, _of_tangent) + _LAUNCHES * bool(_total(nodes, _terms))
     return _IMPLICIT_STAGES + (_IMPLICIT_STEP + jacobian + factoring_cost(pattern, size)) / stage
 
 
@@ -68,23 +54,32 @@ def _sparse(equation: Equation) -> Pattern | None:
 
 
 def _varying(nodes: Iterable[Node]) -> list[Node]:
-    """The operations that must be done again for another state."""
-    return [node for node in nodes if node.eqn and node.reads & {"y", "loop"}]
+    """The operations that must be done again at another stage."""
+    return [node for node in nodes if node.eqn and node.reads & {"t", "y", "loop"}]
 
 
-def _total(nodes: Iterable[Node], terms: bool) -> float:
-    """The terms of all products or, if not `terms`, the entries of all results."""
+def _total(nodes: Iterable[Node], of: Callable[[Node], float]) -> float:
     total = 0.0
     for node in _varying(nodes):
         assert node.eqn is not None
         turns = node.eqn.params.get("length", _TURNS if node.name == "while" else 1)
-        own = _entries(node) * (_summed(node) if terms else 1)
-        total += own + _known(turns) * _total(node.inside, terms)
+        total += of(node) + _known(turns) * _total(node.inside, of)
     return total
 
 
-def _summed(node: Node) -> int:
-    """How many terms each entry of a product has; 0 for any other operation."""
+def _of_value(node: Node) -> float:
+    each = _PER_FUNCTION if node.name in _FUNCTIONS else _PER_ENTRY
+    return each * _entries(node) + _PER_TERM * _terms(node)
+
+
+def _of_tangent(node: Node) -> float:
+    """In one of many directions."""
+    time = _PER_ENTRY * _entries(node) + _PER_TERM / _MATRIX_GAIN * _terms(node)
+    return time if node.reads & {"y", "loop"} else 0
+
+
+def _terms(node: Node) -> int:
+    """Those of a product; 0 for any other operation."""
     assert node.eqn is not None
     if node.name == "dot_general":
         axes = node.eqn.params["dimension_numbers"][0][1]
@@ -92,7 +87,7 @@ def _summed(node: Node) -> int:
         axes = node.eqn.params["dimension_numbers"].rhs_spec[1:]
     else:
         return 0
-    return math.prod(_known(node.args[1].aval.shape[axis]) for axis in axes)
+    return _entries(node) * math.prod(_known(node.args[1].aval.shape[axis]) for axis in axes)
 
 
 def _entries(node: Node) -> int:

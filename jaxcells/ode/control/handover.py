@@ -2,7 +2,7 @@
 
 After each attempt we estimate what every later method would have paid to get as far. The excess
 that was paid instead, the regret, is summed, and the solve leaves for the first method whose regret
-would buy a few of its steps. Costs are in evaluations of f.
+would buy one of its steps. Costs are in evaluations of f.
 """
 
 from collections.abc import Callable
@@ -22,10 +22,9 @@ from jaxcells.ode.problem import Problem
 # smooth problems pay for the estimates, and with higher ones mild stiffness goes unseen.
 _STIFF, _DECAYS = 1.5, 0.5
 _FREE = 3.0  # Nothing holds back a step that the next exceeds by this factor.
-# The regret at which to leave is so many steps of the later method, and this share of all that it
-# would have left to take. With less, a brief stiff spell decides for the whole solve; with more, a
-# stiff solve pays for explicit steps that lead nowhere.
-_PATIENCE, _SHARE = 1.0, 0.1
+# The regret at which to leave, in steps of the later method. With less, a brief stiff spell decides
+# for the whole solve; with more, a stiff solve pays for explicit steps that lead nowhere.
+_PATIENCE = 1.0
 _REAL = 0.7  # ROCK4 is no gain unless the decay is at least this share of |h|·ρ.
 # A stiff mode at the edge of stability adds up to so many tolerances to a step's second difference.
 _NOISE = 8.0
@@ -55,7 +54,6 @@ class Outcome(NamedTuple):
     accepted: Array
     next_size: Array  # that the controller proposes
     room: Array  # from its start to the next breakpoint
-    left: Array  # and to the end
 
 
 def weighed(
@@ -87,8 +85,7 @@ def weighed(
                 cost, suits = rock4.stages(gain * h_rho), against > _REAL * h_rho * along
             excess = paid - last.accepted * cost / gain
             regrets[number] = jnp.where(suits, jnp.fmax(regrets[number] + excess, 0), 0)
-            steps = jnp.where(last.accepted, last.left / (gain * last.size), 0)
-            leaves = regrets[number] > (_PATIENCE + _SHARE * steps) * cost
+            leaves = regrets[number] > _PATIENCE * cost
             phase = jnp.where(leaves, number, phase).astype(jnp.int32)
             size = jnp.where(leaves, jnp.maximum(longest, gain * last.size / 2), size)
         return Standing(phase, tuple(regrets), longest), size
