@@ -102,6 +102,8 @@ def _climb(
         points.append(
             compare.Point(rtol, found, result.steps, spent, call, compare.by_method(result))
         )
+        if sum(point.error == np.inf for point in points) == 2:
+            break
         rtol *= 10 ** (0.5 if found <= CUBE_ERROR else -0.5)
     points = sorted((p for p in points if p.error < np.inf), key=lambda point: -point.rtol)
     return compare.Curve(solver, setting, tuple(points))
