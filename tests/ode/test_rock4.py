@@ -74,8 +74,9 @@ def test_the_order_is_4_and_that_of_the_dense_output_3_at_any_degree(x64):
 
     each = jax.jit(jax.vmap(errors, (0, None)))
     choices = np.arange(len(tables().degrees), dtype=np.int32)
+    claimed = [jc.ROCK4().order, jc.ROCK4().dense_order]
     orders = np.log2(each(choices, 0.02) / each(choices, 0.01)) - 1
-    np.testing.assert_allclose(orders, np.broadcast_to([4, 3], orders.shape), atol=0.2)
+    np.testing.assert_allclose(orders, np.broadcast_to(claimed, orders.shape), atol=0.2)
 
 
 @pytest.mark.slow

@@ -85,13 +85,14 @@ def check_switches(driver: Driver, perturbed: Sequence[Problem]) -> None:
 
 def _check_degree(driver: Driver, perturbed: Sequence[Problem]) -> None:
     """Refuse to differentiate a step's polynomial in time more often than its degree allows."""
+    method = min(reversed(driver.methods), key=lambda method: method.dense_order)
     # The time of an event moves with any input.
-    events, degree = driver.equation.has_events, driver.method.dense_rows + 1
+    events, degree = driver.equation.has_events, method.dense_order
     in_time = sum(events or each.breakpoints for each in perturbed)
     if in_time > degree and not driver.in_lockstep:
         where = "through an Event" if events else "in ts or stops"
         raise ValueError(
             f"solve: got a derivative of order {in_time} {where}; "
-            f"expected at most {degree}, the order of the dense output of {driver.method!r}. Use "
+            f"expected at most {degree}, the order of the dense output of {method!r}. Use "
             "a method of higher order, or fixed_steps with no events and without dense=True."
         )

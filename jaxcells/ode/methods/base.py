@@ -52,6 +52,11 @@ class Method(ABC):
     gamma: ClassVar[float] = 0.0  # the scale of an implicit method's matrix is hγ
     chooses: ClassVar[bool] = False  # whether `choose` gives anything
 
+    @property
+    def dense_order(self) -> int:
+        """How many derivatives in time of the dense output approach those of the solution."""
+        return self.dense_rows + 1
+
     def first_state(
         self, system: System, t: Array, y: Array, slope: Array, unbroken: bool
     ) -> MethodState:

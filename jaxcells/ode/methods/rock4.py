@@ -78,6 +78,7 @@ class ROCK4(Method):
     order = 4
     error_order = 4
     dense_rows = 3
+    dense_order = 3
     implicit = False
     chooses = True
 
