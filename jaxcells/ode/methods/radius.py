@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
 
 
 class _Rounds(NamedTuple):
-    count: Array
+    taken: Array
     settled: Array
     estimate: Estimate
 
@@ -70,7 +70,7 @@ def _iterated(
         # Where f has no finite slope, the error estimate alone must keep the step stable.
         finite = jnp.isfinite(stretch)
         image, stretch = jnp.where(finite, image, 0), jnp.where(finite, stretch, 0)
-        before, count = jnp.where(carry.count > 0, last.stretch, radius), carry.count + 1
+        before, count = jnp.where(carry.taken > 0, last.stretch, radius), carry.taken + 1
         close = jnp.abs(stretch - before) <= _SETTLED * stretch
         # The stretches of an oscillator alternate, as between ω² and 1.
         found = jnp.where(close, stretch, jnp.sqrt(stretch * before))
