@@ -81,5 +81,5 @@ def solution_of(
         t_end,
         as_state(*types, y_end),
         output,
-        Cause(report.reason, report.growth, jnp.bool_(driver.method.implicit)),
+        Cause(report.reason, report.growth, (report.by_method[-1] > 0) & driver.method.implicit),
     )

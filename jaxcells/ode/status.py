@@ -116,7 +116,7 @@ class Cause(NamedTuple):
 
     reason: Array
     growth: Array
-    implicit: Array  # whether the last method is
+    implicit: Array  # whether the last step was
 
 
 def growth(y0: Array, y: Array) -> Array:

@@ -13,7 +13,10 @@ from jaxcells._jax.meshes import with_auto_axes
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import options
+from jaxcells.ode.methods.auto import Auto
 from jaxcells.ode.methods.base import Method
+from jaxcells.ode.methods.rodas5p import Rodas5P
+from jaxcells.ode.methods.tsit5 import Tsit5
 from jaxcells.ode.options import Options
 from jaxcells.ode.settling.derivative import Outcome, settle
 from jaxcells.ode.settling.flow import Flow
@@ -70,7 +73,7 @@ def steady_state(
         args: Passed to `f`.
         **solve_options: `method`, `rtol`, `atol`, `dt0`, `dt_max`, `max_steps`, `stops`,
             `mass_matrix`, `jac`, `jac_sparsity` and `throw`, as for `solve`. `max_steps` applies to
-            each doubling of the time.
+            each doubling of the time. Here `Auto()` is `Rodas5P()`, unless f has no forward mode.
 
     Returns:
         A result with `y`, `ok` and `status`. A flow that oscillates or drifts for ever has the
@@ -96,10 +99,14 @@ def steady_state(
     times = elapsed_times(np.arange(2.0), stops, dtype, {})
     with jax.default_matmul_precision("highest"):
         equation, inputs = set_up("steady_state", f, y0, args, given, times, needs_jacobian=True)
+        method = given.method
+        # Every span factors the Jacobian anyway, and explicit steps would hover about the rest.
+        if isinstance(method, Auto):
+            method = Rodas5P() if equation.has_jacobian else Tsit5()
         with jax.disable_jit(False):
-            flow = Flow(equation, given.method, given.max_steps, dtype)
+            flow = Flow(equation, method, given.max_steps, dtype)
             result, outcome = _steady(flow, inputs, times)
-    facts = outcome, np.bool_(given.method.implicit)
+    facts = outcome, np.bool_(method.implicit)
     return raised_unless(result.ok, result, given.throw, _explanation, facts)
 
 

@@ -81,7 +81,7 @@ def weighed(
             gain = gain_of(method.error_order)
             cost, suits = jnp.full_like(gain, stiff_cost), held
             if not method.implicit:
-                gain = jnp.minimum(gain, rock4.reach(gain.dtype) / h_rho)
+                gain = jnp.minimum(gain, rock4.reach(gain.dtype, problem.rtol) / h_rho)
                 cost, suits = rock4.stages(gain * h_rho), against > _REAL * h_rho * along
             excess = paid - last.accepted * cost / gain
             regrets[number] = jnp.where(suits, jnp.fmax(regrets[number] + excess, 0), 0)

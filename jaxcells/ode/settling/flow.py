@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxcells.core.types import DType, PyTree
 from jaxcells.ode.equation import Equation
-from jaxcells.ode.methods.auto import Auto
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.solution import Solution
@@ -20,7 +19,7 @@ class Flow(NamedTuple):
     """All that the compiled search depends on, other than the arrays of its `Problem`."""
 
     equation: Equation
-    method: Method | Auto
+    method: Method
     max_steps: int
     dtype: DType
 
