@@ -14,6 +14,7 @@ from jaxcells.ode.control.adaptive import Adaptive, Controller, Verdict
 from jaxcells.ode.control.errors import Errors
 from jaxcells.ode.control.handover import Standing
 from jaxcells.ode.control.poles import poles
+from jaxcells.ode.control.stiffness import slope_error
 from jaxcells.ode.driver import Driver
 from jaxcells.ode.equation import system_from
 from jaxcells.ode.events import saltation
@@ -170,7 +171,11 @@ def _tried(
             trial, problem, point, tangents
         )
     sizes = adaptive.sizes(adaptive.judging(problem, taken), found, point.y)
-    if probed is not None:
+    if probe is not None and probed is not None:
+        if "t" in driver.equation.moving and taken.step.secant is not None:
+            size, order = end - point.elapsed, len(probe.directions)
+            of_slope = slope_error(problem, point.y, taken.step, size, order)
+            probed = probed._replace(end=jnp.maximum(probed.end, of_slope))
         # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
         resolved = end - point.elapsed > resolved_size(point.elapsed)
         sizes = jax.tree.map(lambda a, b: jnp.maximum(a, jnp.where(resolved, b, 0)), sizes, probed)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.linalg import expm
 
 import jaxcells as jc
 from jaxcells.core import memory
@@ -176,3 +177,21 @@ def test_a_batch_whose_jacobians_would_not_fit_makes_no_room_for_them(monkeypatc
 
     program = jax.jit(jax.grad(total)).lower(jnp.ones((2000, 140))).as_text()
     assert "2000x140x" in program and "140x140" not in program
+
+
+@pytest.mark.slow
+def test_derivatives_in_time_at_the_edge_of_stability():
+    """There a stiff mode stays as large as the tolerance, and its slope is 1,200 times that."""
+    u0, ts = MODE[::2] + np.arange(SIDE // 2) % 2 / 10, np.linspace(0, 3, 8)
+
+    def f(t, u, _):
+        return 300 * jnp.diff(jnp.pad(u, 1), 2) - u
+
+    def stretched(factor):
+        sol = jc.solve(f, u0, factor * ts, rtol=1e-6)
+        return sol.ys[1:], sol.stats.by_method
+
+    slopes, steps = jax.jit(jax.jacfwd(stretched, has_aux=True))(1.0)
+    matrix = np.array(jax.jacfwd(f, 1)(0, u0, None))
+    assert steps["Rodas5P"] == 0
+    assert_allclose(slopes, [t * matrix @ expm(t * matrix) @ u0 for t in ts[1:]], atol=3e-5)

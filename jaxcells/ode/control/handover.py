@@ -13,14 +13,11 @@ from jax import Array
 
 from jaxcells._jax.unvmap import where_needed
 from jaxcells.core.types import DType
+from jaxcells.ode.control.stiffness import Stiffness
 from jaxcells.ode.methods import rock4
 from jaxcells.ode.methods.base import Method, Step
 from jaxcells.ode.problem import Problem
 
-# Stiffness may be holding a step back if |h|·ρ is above the first of these, or if the stiff mode
-# decays by more than the second in it, which costs an explicit method its order. With lower limits
-# smooth problems pay for the estimates, and with higher ones mild stiffness goes unseen.
-_STIFF, _DECAYS = 1.5, 0.5
 _FREE = 3.0  # Nothing holds back a step that the next exceeds by this factor.
 # The regret at which to leave, in steps of the later method. With less, a brief stiff spell decides
 # for the whole solve; with more, a stiff solve pays for explicit steps that lead nowhere.
@@ -60,21 +57,14 @@ def weighed(
     standing: Standing, later: dict[int, Method], stiff_cost: float, problem: Problem, last: Outcome
 ) -> tuple[Standing, Array]:
     """The standing after an attempt, and the size of the next step, whichever method takes it."""
-    assert last.step.secant is not None
-    scale, paid = 1 / problem.tolerance(last.y), last.step.evaluations
-    direction, image = (vector * scale for vector in last.step.secant)
-    image *= problem.direction * last.size
-    along, across, against = (
-        jnp.sum(a * b) for a, b in ((direction, direction), (image, image), (direction, -image))
-    )
-    # NaN and 0 count as stiff. They come of a step that overflows, or that only a probe holds back.
-    mild = (across < _STIFF**2 * along) & (against < _DECAYS * along)
-    held = ~mild & (last.next_size < _FREE * last.size)
+    stiffness, paid = Stiffness.of(problem, last.y, last.step, last.size), last.step.evaluations
+    # At rest, it may be a probe that stiffness holds back.
+    held = ~stiffness.is_mild & (last.next_size < _FREE * last.size)
     regrets = tuple(jnp.maximum(regret - paid * last.accepted, 0) for regret in standing.regrets)
     content = Standing(standing.phase, regrets, jnp.zeros_like(last.size)), last.next_size
 
     def reconsidered() -> tuple[Standing, Array]:
-        h_rho, gain_of = jnp.sqrt(across / along), _gains(problem, last, scale)
+        h_rho, gain_of = stiffness.h_rho, _gains(problem, last)
         phase, size, regrets = standing.phase, last.next_size, list(standing.regrets)
         longest = jnp.maximum(standing.longest, last.size)
         for number, method in sorted(later.items(), reverse=True):
@@ -82,7 +72,10 @@ def weighed(
             cost, suits = jnp.full_like(gain, stiff_cost), held
             if not method.implicit:
                 gain = jnp.minimum(gain, rock4.reach(gain.dtype, problem.rtol) / h_rho)
-                cost, suits = rock4.stages(gain * h_rho), against > _REAL * h_rho * along
+                cost, suits = (
+                    rock4.stages(gain * h_rho),
+                    stiffness.decay > _REAL * h_rho * stiffness.vv,
+                )
             excess = paid - last.accepted * cost / gain
             regrets[number] = jnp.where(suits, jnp.fmax(regrets[number] + excess, 0), 0)
             leaves = regrets[number] > _PATIENCE * cost
@@ -93,14 +86,14 @@ def weighed(
     return where_needed(held, reconsidered, content)
 
 
-def _gains(problem: Problem, last: Outcome, scale: Array) -> Callable[[int], Array]:
+def _gains(problem: Problem, last: Outcome) -> Callable[[int], Array]:
     """How many times longer a step could be if only its error, of a given order, held it back.
 
     Each difference of the solution over the step is taken to be θ times the one before, as for an
     exponential or a wave. The second difference gives θ or, if noise hides that, the first.
     """
     vectors = last.y, last.step.increment, last.step.dense[0]
-    y, first, half = (jnp.sqrt(jnp.mean(jnp.square(v * scale))) for v in vectors)
+    y, first, half = (problem.error_size(vector, last.y) for vector in vectors)
     y = jnp.maximum(jnp.maximum(y, first), 1)
     second = jnp.maximum(2 * half - _NOISE, jnp.minimum(first**2 / y, _NOISE))
     room = last.room if problem.dt_max is None else jnp.minimum(last.room, problem.dt_max)
