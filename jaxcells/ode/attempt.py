@@ -14,11 +14,12 @@ from jaxcells.ode.control.adaptive import Adaptive, Controller, Verdict
 from jaxcells.ode.control.errors import Errors
 from jaxcells.ode.control.handover import Standing
 from jaxcells.ode.control.poles import poles
-from jaxcells.ode.control.stiffness import slope_error
+from jaxcells.ode.control.stiffness import Stiffness, slope_error
 from jaxcells.ode.driver import Driver
 from jaxcells.ode.equation import system_from
 from jaxcells.ode.events import saltation
 from jaxcells.ode.indexing import either, put, row
+from jaxcells.ode.methods.base import Secant
 from jaxcells.ode.problem import Problem, resolved_size
 from jaxcells.ode.progress import show_progress
 from jaxcells.ode.saving import Segments
@@ -54,6 +55,7 @@ class _Tried(NamedTuple):
 
     taken: Taken
     sizes: Errors  # in units of the tolerance, the probe's included
+    stiffness: Stiffness | None  # of an explicit step
     of_jacobian: Array | None
     slides: Array | None
     tangents: Tangents | None
@@ -94,9 +96,9 @@ def attempt(driver: Driver, problem: Problem, probe: Probe | None, carry: Carry)
     accept &= running
     controller = controller.counted(accept, running).bounded(problem)
     standing = carry.standing
-    if standing and (later := driver.later_phases):
-        room = limit - start
-        outcome = handover.Outcome(point.y, taken.step, end - start, accept, controller.size, room)
+    if standing and tried.stiffness and (later := driver.later_phases):
+        lengths = end - start, controller.size, limit - start
+        outcome = handover.Outcome(point.y, taken.step, tried.stiffness, accept, *lengths)
         standing, next_size = handover.weighed(standing, later, driver.stiff_cost, problem, outcome)
         controller = controller._replace(size=next_size)
         standing, controller = either(
@@ -160,26 +162,32 @@ def _tried(
         found, of_jacobian, slides = _errors(driver, problem, taken)
         entries = driver.entries(problem, index, taken) if carry.probed else []
         taken = taken._replace(step=taken.step._replace(solve=None))
-        return (taken.after, found, [e.value for e in entries]), (taken, of_jacobian, slides)
+        kept = [entry.value for entry in entries], taken.step.secant
+        return (taken.after, found, kept), (taken, of_jacobian, slides)
 
-    point, tangents = carry.point, carry.tangents
-    if probe is None or tangents is None:
-        (_, found, changes), (taken, of_jacobian, slides) = trial(problem, point)
-        probed = None
-    else:
-        (_, found, _), (taken, of_jacobian, slides), tangents, probed, changes = probe.alongside(
-            trial, problem, point, tangents
-        )
-    sizes = adaptive.sizes(adaptive.judging(problem, taken), found, point.y)
-    if probe is not None and probed is not None:
-        if "t" in driver.equation.moving and taken.step.secant is not None:
-            size, order = end - point.elapsed, len(probe.directions)
-            of_slope = slope_error(problem, point.y, taken.step, size, order)
+    def stiffness_by(secant: Secant | None) -> Stiffness | None:
+        return secant and Stiffness.of(problem, point.y, secant, end - point.elapsed)
+
+    point = carry.point
+    if probe is None or carry.tangents is None:
+        (_, found, _), (taken, of_jacobian, slides) = trial(problem, point)
+        sizes = adaptive.sizes(adaptive.judging(problem, taken), found, point.y)
+        return _Tried(taken, sizes, stiffness_by(taken.step.secant), of_jacobian, slides, None, [])
+
+    (_, found, _), (taken, of_jacobian, slides), tangents, probed, (changes, secant) = (
+        probe.alongside(trial, problem, point, carry.tangents)
+    )
+    # A stiff mode may be alive in the probe alone.
+    if (stiffness := stiffness_by(taken.step.secant)) and (of_probe := stiffness_by(secant)):
+        if "t" in driver.equation.moving:
+            of_slope = slope_error(problem, taken, stiffness, len(probe.directions))
             probed = probed._replace(end=jnp.maximum(probed.end, of_slope))
-        # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
-        resolved = end - point.elapsed > resolved_size(point.elapsed)
-        sizes = jax.tree.map(lambda a, b: jnp.maximum(a, jnp.where(resolved, b, 0)), sizes, probed)
-    return _Tried(taken, sizes, of_jacobian, slides, tangents, changes)
+        stiffness = stiffness.or_stiffer(of_probe)
+    sizes = adaptive.sizes(adaptive.judging(problem, taken), found, point.y)
+    # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
+    resolved = end - point.elapsed > resolved_size(point.elapsed)
+    sizes = jax.tree.map(lambda a, b: jnp.maximum(a, jnp.where(resolved, b, 0)), sizes, probed)
+    return _Tried(taken, sizes, stiffness, of_jacobian, slides, tangents, changes)
 
 
 def _errors(

@@ -32,8 +32,8 @@ from jaxcells.ode.step import Point, Values
 # A value and its derivatives. With n directions it has 2ⁿ entries, numbered in binary: entry 0 is
 # the value, and entry 0b101 is the mixed derivative in directions 0 and 2.
 Jet: TypeAlias = list[PyTree]
-# What a trial step gives that is differentiated: its end, its errors, and what it saves.
-Trial: TypeAlias = tuple[Point, Errors, list[Array]]
+# What a trial step gives that is differentiated: its end, its errors, and what else is kept.
+Trial: TypeAlias = tuple[Point, Errors, PyTree]
 Aux = TypeVar("Aux")  # a second result, which has no tangents
 
 # From 8 on, XLA hands the products to a library, and the loop is no longer one CPU kernel.
@@ -133,9 +133,9 @@ class Probe:
         problem: Problem,
         point: Point,
         tangents: Tangents,
-    ) -> tuple[Trial, Aux, Tangents, Errors, list[Array]]:
+    ) -> tuple[Trial, Aux, Tangents, Errors, PyTree]:
         """Both results of `trial(problem, point)`; the probes after it, and their largest errors;
-        and the first probe of what the step saves.
+        and the first probe of what else is kept.
 
         A probe that is not finite has no error: the derivative itself is infinite.
         """

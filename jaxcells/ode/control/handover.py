@@ -47,8 +47,9 @@ class Outcome(NamedTuple):
 
     y: Array  # at its start
     step: Step
-    size: Array
+    stiffness: Stiffness
     accepted: Array
+    size: Array
     next_size: Array  # that the controller proposes
     room: Array  # from its start to the next breakpoint
 
@@ -57,8 +58,7 @@ def weighed(
     standing: Standing, later: dict[int, Method], stiff_cost: float, problem: Problem, last: Outcome
 ) -> tuple[Standing, Array]:
     """The standing after an attempt, and the size of the next step, whichever method takes it."""
-    stiffness, paid = Stiffness.of(problem, last.y, last.step, last.size), last.step.evaluations
-    # At rest, it may be a probe that stiffness holds back.
+    stiffness, paid = last.stiffness, last.step.evaluations
     held = ~stiffness.is_mild & (last.next_size < _FREE * last.size)
     regrets = tuple(jnp.maximum(regret - paid * last.accepted, 0) for regret in standing.regrets)
     content = Standing(standing.phase, regrets, jnp.zeros_like(last.size)), last.next_size

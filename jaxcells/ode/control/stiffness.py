@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.ode.methods.base import Step
+from jaxcells.ode.indexing import either
+from jaxcells.ode.methods.base import Secant
 from jaxcells.ode.problem import Problem
+from jaxcells.ode.step import Taken
 
 # Stiffness may be holding a step back if |h|·ρ is above the first of these, or if the stiff mode
 # decays by more than the second in it, which costs an explicit method its order. With lower limits
@@ -26,12 +29,15 @@ class Stiffness(NamedTuple):
     decay: Array  # −v·w
 
     @classmethod
-    def of(cls, problem: Problem, y: Array, step: Step, size: Array) -> "Stiffness":
-        """That in a step of this size from `y`."""
-        assert step.secant is not None
-        v, w = (vector / problem.tolerance(y) for vector in step.secant)
-        w *= problem.direction * size
+    def of(cls, problem: Problem, y: Array, secant: Secant, size: Array) -> "Stiffness":
+        """That in a step of this size from `y`. The secant may be a stack of them."""
+        scale = jax.lax.broadcast_to_rank(1 / problem.tolerance(y), secant.image.ndim)
+        v, w = secant.direction * scale, secant.image * scale * (problem.direction * size)
         return cls(jnp.sum(v * v), jnp.sum(w * w), -jnp.sum(v * w))
+
+    def or_stiffer(self, other: "Stiffness") -> "Stiffness":
+        """Whichever shows the larger eigenvalue."""
+        return either((other.h_rho > self.h_rho) | ((self.vv == 0) & (other.vv > 0)), other, self)
 
     @property
     def h_rho(self) -> Array:
@@ -44,14 +50,14 @@ class Stiffness(NamedTuple):
         return (self.ww < _STIFF**2 * self.vv) & (self.decay < _DECAYS * self.vv)
 
 
-def slope_error(problem: Problem, y: Array, step: Step, size: Array, order: int) -> Array:
+def slope_error(problem: Problem, taken: Taken, stiffness: Stiffness, order: int) -> Array:
     """The error of a step's derivative in time of this order, in units of the tolerance.
 
     A stiff mode as large as the tolerance does the solution no harm, but each derivative in time
     multiplies it by about 1 / h. That matters where a save or an event moves. A second derivative
     is spoilt even by a mode that is too small to show as stiffness.
     """
-    stiffness = Stiffness.of(problem, y, step, size)
+    y, step, size = taken.before.y, taken.step, taken.end - taken.before.elapsed
     allowed = problem.rtol * jnp.abs(step.increment if order == 1 else step.dense[0])
     allowed += problem.tolerance(y) * (size / problem.breakpoints[-1]) ** order
     allowed = _SLACK ** (order - 1) * allowed + _ROUNDING * jnp.finfo(y.dtype).eps * jnp.abs(y)
