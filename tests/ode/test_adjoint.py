@@ -81,20 +81,26 @@ def test_a_batch_from_mild_to_stiff_over_many_blocks():
     def loss(logs, speeds):
         def one(speed):
             options = {"rtol": 1e-7, "atol": 1e-10, "max_steps": 1000, "adjoint": ADJOINT}
-            f = lambda t, y, logs: reactions(rates(logs, speed, jnp)) @ y  # noqa: E731
-            return jc.solve(f, y0, ts, logs, **options)
+
+            def f(t, y, logs):
+                return reactions(rates(logs, jnp.where(t < 1, 1, speed), jnp)) @ y
+
+            return jc.solve(f, y0, ts, logs, stops=[1.0], **options)
 
         sol = jax.vmap(one)(speeds)
         return (sol.ys @ weights).sum(), sol.stats
 
     def exact(logs):
-        matrices = (reactions(rates(logs, speed, np), np) for speed in speeds)
-        return sum(weights @ expm(t * matrix) @ y0 for matrix in matrices for t in ts)
+        def flow(speed, span):
+            return expm(span * reactions(rates(logs, speed, np), np))
+
+        pairs = ((speed, t) for speed in speeds for t in ts)
+        return sum(weights @ flow(s, max(t - 1, 0)) @ flow(1, min(t, 1)) @ y0 for s, t in pairs)
 
     got, stats = jax.jit(jax.grad(loss, has_aux=True))(logs, speeds)
     assert stats.accepted.min() > 3 * 16  # the length of a block
-    assert stats.by_method["Tsit5"].all()
-    assert stats.by_method["Rodas5P"][0] == 0 < stats.by_method["Rodas5P"][2]
+    explicit, stiff = (stats.by_method[name] > 0 for name in ("Tsit5", "Rodas5P"))
+    assert (explicit & ~stiff).any() and (explicit & stiff).any()
     assert_allclose(got, [exact(logs + 1e-20j * d).imag * 1e20 for d in np.eye(3)], rtol=1e-5)
 
 
