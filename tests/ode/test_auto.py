@@ -195,3 +195,10 @@ def test_derivatives_in_time_at_the_edge_of_stability():
     matrix = np.array(jax.jacfwd(f, 1)(0, u0, None))
     assert steps["Rodas5P"] == 0
     assert_allclose(slopes, [t * matrix @ expm(t * matrix) @ u0 for t in ts[1:]], atol=3e-5)
+
+
+def test_a_small_matrix_does_not_make_implicit_steps_look_dear():
+    matrix = np.array([[-2e6, 1e6, 0], [2e6, -1e6 - 9, 0], [0, 9, 0]])
+    sol = jc.solve(lambda t, y, _: matrix @ y, np.eye(3)[0], [0, 1], rtol=1e-7, atol=1e-10)
+    assert 0 < sol.stats.by_method["Tsit5"] < 100
+    assert_allclose(sol.ys[-1], expm(matrix)[:, 0], rtol=1e-5)

@@ -20,7 +20,8 @@ _PER_ENTRY = 0.1  # of the result of any operation; it is low since most are fus
 _PER_FUNCTION = 4.0  # such as exp, whose derivative is cheap once its value is known
 _PER_TERM = 0.15  # of a product with a vector
 _MATRIX_GAIN = 2  # how much faster a term is in a product with a matrix
-_LAUNCHES = 20_000  # Such a product calls a library, and then each operation is launched alone.
+# From so many terms on such a product calls a library, and then each operation is launched alone.
+_LIBRARY_TERMS, _LAUNCHES = 64, 20_000
 _STAGE, _STAGE_PER_ENTRY = 40, 1.0  # what a stage adds to f
 _IMPLICIT_STAGES, _IMPLICIT_STEP = 8, 400  # and what such a step adds, however small the system
 _TURNS = 4  # that a loop of unknown length is taken to make
@@ -35,7 +36,8 @@ def of_implicit_step(equation: Equation, size: int) -> float:
         jacobian = _total(equation.jacobian.graph.nodes, _of_value)
     else:
         directions = int(colours_of(pattern).max()) + 2 if pattern else size
-        jacobian = directions * _total(nodes, _of_tangent) + _LAUNCHES * bool(_total(nodes, _terms))
+        jacobian = directions * _total(nodes, _of_tangent)
+        jacobian += _LAUNCHES * (_total(nodes, _terms) >= _LIBRARY_TERMS)
     return _IMPLICIT_STAGES + (_IMPLICIT_STEP + jacobian + factoring_cost(pattern, size)) / stage
 
 
