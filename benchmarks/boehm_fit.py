@@ -42,7 +42,8 @@ class Setting(NamedTuple):
 def cost(logs, rtol, atol):
     """The negative log-likelihood, from the log10 parameters."""
     f, p = functools.partial(boehm.rhs, xp=jnp), 10**logs
-    sol = jc.solve(f, boehm.Y0, boehm.TIMES, p[:6], rtol=rtol, atol=atol, max_steps=MAX_STEPS)
+    options = {"method": jc.Rodas5P(), "rtol": rtol, "atol": atol, "max_steps": MAX_STEPS}
+    sol = jc.solve(f, boehm.Y0, boehm.TIMES, p[:6], **options)
     return -boehm.log_likelihood(sol.ys, p[6:], jnp)
 
 
@@ -58,7 +59,7 @@ def cpu_timed(function, *args):
 
 
 def by_jaxcells():
-    """Compile the default method and `grad`, once for all tolerances."""
+    """Compile the solve and `grad`, once for all tolerances."""
     both = jax.jit(lambda *args: jnp.append(*jax.value_and_grad(cost)(*args)))
     program = both.lower(np.zeros(len(boehm.NOMINAL)), 1.0, 1.0).compile()
     return lambda *tolerances: lambda logs: np.asarray(program(logs, *tolerances))

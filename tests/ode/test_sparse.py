@@ -180,7 +180,11 @@ def test_steady_state():
 @pytest.mark.slow
 def test_a_missed_entry_fails():
     with pytest.raises(jc.SolveError, match="NOT_FINITE.*jac_sparsity"):
-        solved(50.0, jac_sparsity=BAND - sp.coo_array(([1], ([40], [41])), BAND.shape))
+        solved(
+            50.0,
+            jac_sparsity=BAND - sp.coo_array(([1], ([40], [41])), BAND.shape),
+            method=jc.Rodas5P(),
+        )
 
 
 @pytest.mark.slow
