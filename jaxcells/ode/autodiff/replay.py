@@ -135,7 +135,7 @@ class _Run:
             start, end, limit = either(
                 active, (point, end, limit), (idle, idle.elapsed, idle.elapsed)
             )
-            taken = driver.advance(problem, start, end, limit, tape.read(index, point))
+            taken = driver.advance(problem, start, end, limit, tape.read(index, point, active))
             entries = driver.entries(problem, index, taken)
             values = [jnp.where(active & entry.wanted, entry.value, 0) for entry in entries]
             return (either(active, taken.after, point), values), [e.slot for e in entries]

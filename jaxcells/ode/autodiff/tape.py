@@ -103,13 +103,14 @@ class Tape:
             choices=self.choices if choice is None else put(self.choices, index, choice),
         )
 
-    def read(self, index: Array, point: Point) -> Choices:
-        """What was decided for step `index`, which starts from `point`."""
+    def read(self, index: Array, point: Point, active: Array) -> Choices:
+        """What was decided for step `index`, from `point`; nothing, unless `active`."""
+        choice = jax.tree.map(lambda choice: jnp.where(active, choice, 0), row(self.choices, index))
         if self.firings is None:
-            return Choices(row(self.choices, index))
+            return Choices(choice)
         step, firing = row(self.firings, _effects(point))
-        which = jnp.where((step == index) & (index < self.steps), firing.which, -1)
-        return Choices(row(self.choices, index), firing._replace(which=which))
+        which = jnp.where((step == index) & active, firing.which, -1)
+        return Choices(choice, firing._replace(which=which))
 
     def steps_of(self, phase: int) -> tuple[Array, Array]:
         """The first step of a phase, and the one after its last."""
