@@ -8,7 +8,7 @@ import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -113,6 +113,16 @@ class Linear(Operation):
 
         forward = LinearMap(*(jax.vmap(way, (fixed, linear)) for way in self.forward))
         return Linear(forward, LinearMap(*map(summed, self.backward)), self.fixed)(*args)
+
+
+def only_traced(refuse: Callable[..., NoReturn]) -> Callable[[Array], Array]:
+    """A function whose result is like its argument, and that calls `refuse` if it is ever run."""
+    primitive = Primitive("jaxcells_unavailable")
+    primitive.def_impl(refuse)
+    primitive.def_abstract_eval(lambda like: like)
+    mlir.register_lowering(primitive, refuse)
+    batching.defvectorized(primitive)
+    return primitive.bind
 
 
 _primitive = Primitive("jaxcells_operation")

@@ -70,8 +70,8 @@ def test_rosenbrock23_through_a_float32_lstm(run):
 
 
 @pytest.mark.slow
-def test_any_stiffness_takes_tens_of_steps_at_the_default_tolerances():
-    run = jax.jit(by_hand)
+def test_any_stiffness_takes_tens_of_implicit_steps_at_the_default_tolerances():
+    run = jax.jit(lambda params, rate: by_hand(params, rate, method=jc.Rodas5P()))
     for seed in range(3):
         params, _ = jc.setup(jax.random.key(seed), CELL)
         for rate in (1e2, 1e3, 1e4):

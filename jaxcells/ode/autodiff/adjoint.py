@@ -16,11 +16,17 @@ from typing import NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
 from jaxcells._jax.arguments import Leaves, replaced
-from jaxcells._jax.operation import Arrays, Axes, Linear, LinearMap, Operation, Tangents
+from jaxcells._jax.operation import (
+    Arrays,
+    Axes,
+    Linear,
+    LinearMap,
+    Operation,
+    Tangents,
+    only_traced,
+)
 from jaxcells._jax.unvmap import unvmap_max
 from jaxcells.core.placement import select, vary, varying_axes, widened
 from jaxcells.core.types import PyTree
@@ -57,12 +63,8 @@ def _refuse(*_: object, what: str = "forward-mode autodiff (jvp or jacfwd)") -> 
     )
 
 
-# Reverse mode also traces a tangent, but transposes it before it is run. This one cannot be run.
-_unavailable = Primitive("jaxcells_unavailable")
-_unavailable.def_impl(_refuse)
-_unavailable.def_abstract_eval(lambda like: like)
-mlir.register_lowering(_unavailable, _refuse)
-batching.defvectorized(_unavailable)
+# Reverse mode also traces a tangent, but transposes it before it is run.
+_unavailable = only_traced(_refuse)
 _refuse_higher = functools.partial(_refuse, what="a second derivative")
 
 
@@ -114,7 +116,7 @@ class _Solve(Operation):
         fixed, structure = jax.tree.flatten((results[:2], list(primals), residuals))
 
         def push(fixed: Arrays, _: Arrays) -> Arrays:
-            return list(map(_unavailable.bind, fixed[:2]))
+            return list(map(_unavailable, fixed[:2]))
 
         def pull(fixed: Arrays, cotangents: Arrays) -> Arrays:
             back = _WayBack(
