@@ -12,11 +12,13 @@ from benchmarks.stiff import symbolic
 from benchmarks.stiff.problems import Problem
 from benchmarks.stiff.solvers import Result
 
+# The linear solver goes unused, but the default one would plan its factors: 20 GB on the cube.
+_KRYLOV = {"use_preconditioner": False, "linear_solver": "csparse"}
 LINEAR = {
     "qr": {"linear_solver": "qr"},
     "csparse": {"linear_solver": "csparse"},
-    "gmres": {"newton_scheme": "gmres", "use_preconditioner": False},
-    "bcgstab": {"newton_scheme": "bcgstab", "use_preconditioner": False},
+    "gmres": {"newton_scheme": "gmres", **_KRYLOV},
+    "bcgstab": {"newton_scheme": "bcgstab", **_KRYLOV},
 }
 _QUADRATURE, _POLYNOMIAL = {"quad_err_con": True}, {"interpolation_type": "polynomial"}
 MODES = {
