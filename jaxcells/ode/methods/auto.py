@@ -29,7 +29,7 @@ class Auto:
         >>> def relax(t, y, k):
         ...     return k * (jnp.cos(t) - y)
         >>> for k in (1.0, 1e5):
-        ...     steps = jc.solve(relax, 1.0, [0, 2], k).stats.by_method
+        ...     steps = jc.solve(relax, 1.0, [0, 2], k, method=jc.Auto()).stats.by_method
         ...     print(steps["Tsit5"] > 0, steps["Rodas5P"] > 0)
         True False
         True True
