@@ -17,7 +17,7 @@ import jaxcells as jc
 from jaxcells.linalg import factor
 from jaxcells.linalg.ravel import Layout
 from jaxcells.linalg.sparse.pattern import Pattern
-from jaxcells.ode import tracing
+from jaxcells.ode import setup
 from jaxcells.ode.matrices import checked_mass
 from jaxcells.testing.trial import quick_jit
 
@@ -214,9 +214,9 @@ class TestAuto:
     @pytest.fixture
     def found(self, monkeypatch):
         pytest.importorskip("asdex")
-        patterns, detect = [], tracing.detected_pattern
+        patterns, detect = [], setup.detected_pattern
         monkeypatch.setattr(
-            tracing, "detected_pattern", lambda *a: patterns.append(detect(*a)) or patterns[-1]
+            setup, "detected_pattern", lambda *a: patterns.append(detect(*a)) or patterns[-1]
         )
         return patterns
 
