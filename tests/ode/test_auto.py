@@ -177,6 +177,9 @@ def test_a_batch_whose_jacobians_would_not_fit_makes_no_room_for_them(monkeypatc
 
     program = jax.jit(jax.grad(total)).lower(jnp.ones((2000, 140))).as_text()
     assert "2000x140x" in program and "140x140" not in program
+    # With no derivative, the members take their implicit steps in turn.
+    program = jax.jit(total).lower(jnp.ones((2000, 140))).as_text()
+    assert "<140x140x" in program and "2000x140x140" not in program
 
 
 @pytest.mark.slow

@@ -125,20 +125,33 @@ class _Integrate(Operation):
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[PyTree, Arrays]:
         given = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
         flags = tuple(tangent is not None for tangent in tangents)
+        perturbed, driver = (*self.perturbed, flags), self.driver
+        orders = list(map(self.batch.structure.unflatten, perturbed))
+        if self.batch.levels and (self.perturbed or self._replays(primals, orders[0])):
+            driver = for_batch(driver, self.batch, primals)
         # The lower derivatives get this tape too, so all are of the same steps.
-        values, report, tape = dataclasses.replace(self, perturbed=(*self.perturbed, flags))(
-            *primals
-        )
-        orders = list(map(self.batch.structure.unflatten, (*self.perturbed, flags)))
-        check_switches(self.driver, orders)
-        replay = Replay(differentiated(self.driver, orders[-1:]), self.batch, tuple(given))
+        values, report, tape = _Integrate(driver, self.batch, perturbed)(*primals)
+        check_switches(driver, orders)
+        replay = Replay(differentiated(driver, orders[-1:]), self.batch, tuple(given))
         read = dataclasses.replace(tape, sensitivities=None) if self.perturbed else tape
         changes = replay.tangent(primals, read, list(given.values()))
         return (values, report, tape if self.perturbed else None), changes
 
     def vmap(self, args: Arrays, axes: Axes) -> PyTree:
         batch, args = self.batch.mapped(args, axes)
-        return _Integrate(for_batch(self.driver, batch, args), batch, self.perturbed)(*args)
+        driver = for_batch(self.driver, batch, args)
+        if jax.default_backend() == "cpu":  # There only a replay has all the Jacobians at once.
+            driver = dataclasses.replace(driver, without_last=self.driver.without_last)
+        return _Integrate(driver, batch, self.perturbed)(*args)
+
+    def _replays(self, leaves: Arrays, perturbed: Problem) -> bool:
+        """Whether a first derivative takes the steps again, rather than read the probes."""
+
+        def probes(problem: Problem) -> Array:
+            return jnp.zeros(inputs_with_probes(self.driver, problem, perturbed))
+
+        found = jax.eval_shape(self.batch.map(probes), self.batch.structure.unflatten(leaves))
+        return not found.shape[-1]
 
 
 def for_batch(driver: Driver, batch: Batch, args: Arrays) -> Driver:
