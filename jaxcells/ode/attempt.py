@@ -136,7 +136,7 @@ def attempt(driver: Driver, problem: Problem, probe: Probe | None, carry: Carry)
         seen.peak,
         [put(buffer, e.slot, e.value) for buffer, e in zip(carry.saved, entries, strict=True)],
         [put(b, e.slot, c) for b, e, c in zip(carry.probed, entries, tried.changes, strict=False)],
-        tape and tape.write(index, point, size, lands, Choices(choice, taken.firing)),
+        tape and tape.write(driver.phase, index, point, size, lands, Choices(choice, taken.firing)),
     )
 
 

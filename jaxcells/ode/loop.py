@@ -44,20 +44,19 @@ def run(
     first, *later = driver.phases
     start = _first(first, problem, probe, tape)
     carry = _until_left(first, problem, probe, start)
-    # The step that each later phase starts with, and the point before it.
-    handovers: list[tuple[Array, Point]] = []
+    handovers: tuple[Array, ...] = ()  # the number of the first step of each later phase
     for phase in later:
-        carry = _stateless(carry)
-        handovers.append((carry.controller.accepted, carry.point.bare()))
+        carry, handovers = _stateless(carry), (*handovers, carry.controller.accepted)
+        carry = carry._replace(tape=_with_handovers(carry.tape, handovers))
         if phase.method.implicit:
             carry, afresh = _last_resort(phase, problem, probe, carry, _stateless(start))
-            handovers = either(afresh, [(0, start.point.bare())] * len(handovers), handovers)
+            handovers = tuple(jnp.where(afresh, 0, step) for step in handovers)
         else:
             carry = _if_entered(phase, problem, probe, carry)
-    handovers += [(carry.controller.accepted, carry.point.bare())] * driver.without_last
+    handovers += (carry.controller.accepted,) * driver.without_last
 
-    point, counts, tape = carry.point, carry.controller, carry.tape
-    edges = [jnp.int32(0), *(step for step, _ in handovers), counts.accepted]
+    point, counts, tape = carry.point, carry.controller, _with_handovers(carry.tape, handovers)
+    edges = [jnp.int32(0), *handovers, counts.accepted]
     report = Report(
         carry.reason,
         counts.accepted,
@@ -69,11 +68,14 @@ def run(
         counts.size,
         point.tally and point.tally.effects,
     )
-    tape = tape and dataclasses.replace(tape, handovers=tuple(handovers))
     if probe and probe.kept and tape and carry.tangents:
         found = probe.sensitivities(carry.tangents, carry.probed)
         tape = dataclasses.replace(tape, sensitivities=found)
     return driver.values(point, carry.saved), report, tape
+
+
+def _with_handovers(tape: Tape | None, known: tuple[Array, ...]) -> Tape | None:
+    return tape and dataclasses.replace(tape, handovers=known + tape.handovers[len(known) :])
 
 
 def _first(driver: Driver, problem: Problem, probe: Probe | None, tape: Tape | None) -> Carry:
@@ -185,7 +187,10 @@ def _last_resort(
         fresh = start._replace(evaluations=carry.evaluations, tape=None)
         # The tape needs no clearing: all of it that is read will have been written again.
         chosen = either(now, fresh, carry._replace(tape=None))
-        carry = chosen._replace(attempts=carry.attempts, tape=carry.tape)
+        handovers = tuple(jnp.where(now, 0, n) for n in carry.tape.handovers) if carry.tape else ()
+        carry = chosen._replace(
+            attempts=carry.attempts, tape=_with_handovers(carry.tape, handovers)
+        )
         return _until_left(driver, problem, probe, carry), afresh | now
 
     state = vary((carry, jnp.bool_(False)), varying_axes(problem))

@@ -55,7 +55,7 @@ def test_each_member_of_a_batch_takes_its_own_phases():
     ("transform", "waves"), [(jax.grad, 8), (jax.jacfwd, 8), (jax.grad, 1), (jax.hessian, 1)]
 )
 def test_derivatives_cross_the_handovers(transform, waves):
-    """With ten inputs the steps are taken again, and handovers fall within blocks of the tape."""
+    """With ten inputs the steps are taken again, in several blocks of each phase."""
 
     def loss(solve, rates, waves):
         return jnp.sum(jnp.sin(jax.vmap(solve, (0, None))(rates, waves)))

@@ -102,8 +102,7 @@ class _Integrate(Operation):
         # Steps in lockstep are sure to be taken, and so are all kept.
         blocks = Blocks(steps, steps) if driver.in_lockstep else Blocks.of(steps, len(problem.y0))
         firings = driver.events.most_firings if driver.events else 0
-        chooses = any(method.chooses for method in driver.methods)
-        blank, count = Tape.blank(blocks, first, firings, chooses), 0
+        blank, count = Tape.blank(blocks, first, firings, driver.methods), 0
         if isinstance(driver.control, Adaptive):
             flags = list(map(self.batch.structure.unflatten, self.perturbed))
             count = inputs_with_probes(driver, problem, flags[0])

@@ -70,11 +70,10 @@ class _Cotangents(NamedTuple):
 
 
 class _Phase(NamedTuple):
-    """The steps in which any member of the batch takes this driver's method."""
+    """A driver, and the most steps that a member of the batch takes with its method."""
 
     driver: Driver
-    begin: Array
-    end: Array
+    steps: Array
 
 
 class _Run:
@@ -92,19 +91,15 @@ class _Run:
         self.phases = list(map(self._phase, self.driver.phases))
 
     def _phase(self, driver: Driver) -> _Phase:
-        first, after = self.tape.steps_of(driver.phase)
-        most = self.tape.blocks.steps
-        reach = [jnp.where(first < after, n, 0).max(initial=0) for n in (most - first, after)]
-        reach = list(map(unvmap_max, reach))
+        steps = unvmap_max(self.tape.steps_in(driver.phase).max(initial=0))
         # Inside shard_map, the gradient of a closed-over value is summed across devices at each
-        # step, so they must all take the same ones.
+        # step, so they must all take the same number.
         if shared := {a for value in self.inputs.values() for a in self.axes - varying_axes(value)}:
-            reach = lax.pmax(reach, tuple(sorted(shared)))
-        begin = jnp.minimum(most - reach[0], reach[1]) if driver.phase else jnp.int32(0)
-        return _Phase(driver, begin, reach[1])
+            steps = lax.pmax(steps, tuple(sorted(shared)))
+        return _Phase(driver, steps)
 
     def through(self, phase: _Phase, loop: Callable[[PyTree], PyTree], carry: PyTree) -> PyTree:
-        return unless_skipped(phase.driver, self.fixed, phase.end > phase.begin, loop, carry)
+        return unless_skipped(phase.driver, self.fixed, phase.steps > 0, loop, carry)
 
     def problem(self, inputs: Leaves) -> Problem:
         return self.batch.structure.unflatten(replaced(self.leaves, inputs))
@@ -122,14 +117,14 @@ class _Run:
         return self.batch.map(self.driver.next_breakpoint, 0, None)(self.fixed, point, index)
 
     def step(
-        self, driver: Driver, inputs: Leaves, index: Array, point: Point, limit: Array
+        self, driver: Driver, inputs: Leaves, number: Array, point: Point, limit: Array
     ) -> PyTree:
-        """The point after step `index` and what it adds to each buffer; and to which rows."""
+        """The point after step `number` of a phase, what it adds to each buffer, and to which rows."""
 
         def one(problem: Problem, tape: Tape, point: Point, limit: Array) -> PyTree:
             # An idle member takes an empty step from its start, which is sure to be finite.
-            first, after = tape.steps_of(driver.phase)
-            active = (first <= index) & (index < after) & (point.elapsed <= tape.until)
+            active = (number < tape.steps_in(driver.phase)) & (point.elapsed <= tape.until)
+            index = tape.index(driver.phase, number)
             idle = driver.first_point(problem, True).bare()
             end = limit if driver.in_lockstep else tape.end(index, point.elapsed, limit)
             start, end, limit = either(
@@ -148,15 +143,15 @@ class _Run:
     def values(self, inputs: Leaves, bounded: bool) -> Values:
         point, saved, breakpoints = self.start(inputs)
 
-        def take(phase: _Phase, number: Array, carry: PyTree) -> PyTree:
-            (point, saved), index = carry, phase.begin + number
+        def take(phase: _Phase, index: Array, carry: PyTree) -> PyTree:
+            point, saved = carry
             limit = self.batch.each(row)(breakpoints, self.next_breakpoint(index, point))
             (point, values), slots = self.step(phase.driver, inputs, index, point, limit)
             return point, list(map(self.batch.each(add), saved, slots, values))
 
         carry = point, saved
         for phase in self.phases:
-            body, count = functools.partial(take, phase), phase.end - phase.begin
+            body, count = functools.partial(take, phase), phase.steps
             if bounded:
                 carry = bounded_loop(body, count, self.tape.blocks.steps, carry)
             else:
@@ -220,7 +215,7 @@ class _Run:
             ), after
 
         def kept(phase: _Phase, block: Array) -> Point:
-            return each(lambda tape: tape.point_in(phase.driver.phase, block))(self.tape)
+            return each(lambda tape: tape.point(phase.driver.phase, block))(self.tape)
 
         def undo_step(phase: _Phase, index: Array, carry: _Cotangents) -> _Cotangents:
             return retake(phase.driver, index, kept(phase, index), carry, True)[0]
@@ -228,8 +223,8 @@ class _Run:
         def undo_block(
             phase: _Phase, block: Array, carry: tuple[_Cotangents, Point]
         ) -> tuple[_Cotangents, Point]:
-            start = jnp.maximum(blocks.first(block), phase.begin)
-            steps = jnp.minimum(blocks.first(block + 1), phase.end) - start
+            start = blocks.first(block)
+            steps = jnp.minimum(blocks.first(block + 1), phase.steps) - start
 
             # Up through the block and down again in one loop, so that a step is compiled once.
             def turn(number: Array, state: PyTree) -> PyTree:
@@ -251,18 +246,15 @@ class _Run:
         for phase in reversed(self.phases):
             if blocks.length == 1:
                 undo = functools.partial(undo_step, phase)
-                loop = functools.partial(_backwards, phase.begin, phase.end, undo)
+                loop = functools.partial(_backwards, phase.steps, undo)
                 carry = self.through(phase, loop, carry)
             else:
-                ends = blocks.before(phase.begin + 1) - 1, blocks.before(phase.end)
                 body = functools.partial(undo_block, phase)
-                loop = functools.partial(_backwards, *ends, body)
+                loop = functools.partial(_backwards, blocks.before(phase.steps), body)
                 carry, scratch = self.through(phase, loop, (carry, scratch))
         (at_start,) = from_start((carry.point, of_saved, carry.breakpoints))
         return at_start | {i: at_start[i] + total for i, total in carry.inputs.items()}
 
 
-def _backwards(
-    begin: Array, end: Array, body: Callable[[Array, PyTree], PyTree], carry: PyTree
-) -> PyTree:
-    return lax.fori_loop(jnp.int32(0), end - begin, lambda i, c: body(end - 1 - i, c), carry)
+def _backwards(count: Array, body: Callable[[Array, PyTree], PyTree], carry: PyTree) -> PyTree:
+    return lax.fori_loop(jnp.int32(0), count, lambda i, carry: body(count - 1 - i, carry), carry)

@@ -1,7 +1,9 @@
 """What is kept of a solve in order to take its accepted steps again."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,8 @@ from jax import Array
 
 from jaxcells.core.types import DType
 from jaxcells.ode.events.locate import Firing
-from jaxcells.ode.indexing import either, put, row, rows_of
+from jaxcells.ode.indexing import put, row, rows_of
+from jaxcells.ode.methods.base import Method
 from jaxcells.ode.step import Choices, Point, Values
 
 _SHORT = 128
@@ -69,12 +72,13 @@ class Tape:
     # By the number of effects so far: a step, and the event that cut it short.
     firings: tuple[Array, Firing] | None
     choices: Array | None  # the method's
-    # For each phase after the first, the step that it starts with and the point before that.
-    handovers: tuple[tuple[Array, Point], ...] = ()
+    # The number of the first step of each phase but the first. Each has blocks of its own, so that
+    # the members of a batch go through a phase together, wherever it starts for them.
+    handovers: tuple[Array, ...]
     sensitivities: Values | None = None  # of the values; see `sensitivity`
 
     @classmethod
-    def blank(cls, blocks: Blocks, point: Point, firings: int, chooses: bool) -> "Tape":
+    def blank(cls, blocks: Blocks, point: Point, firings: int, methods: Sequence[Method]) -> "Tape":
         """A tape for points like this one. Each buffer has a spare row for a finished solve."""
         sizes = jnp.zeros_like(point.elapsed, jnp.uint16, shape=blocks.steps + 1)
         zero, none = point.elapsed, jnp.int32(0)
@@ -82,8 +86,12 @@ class Tape:
         if point.watch is not None:
             entries = point.watch.value
             log = rows_of((none, Firing(none, zero, zero, entries > 0, entries, zero)), firings + 1)
-        choices = sizes.astype(jnp.int32) if chooses else None
-        return cls(blocks, none, zero, sizes, rows_of(point.bare(), blocks.count + 1), log, choices)
+        choices = sizes.astype(jnp.int32) if any(method.chooses for method in methods) else None
+        later = len(methods) - 1
+        points = rows_of(
+            point.bare(), min(blocks.count + later * (blocks.head + 1), blocks.steps) + 1
+        )
+        return cls(blocks, none, zero, sizes, points, log, choices, (none,) * later)
 
     @staticmethod
     def rounded(size: Array) -> Array:
@@ -91,14 +99,15 @@ class Tape:
         return _unpacked(_packed(size), size.dtype)
 
     def write(
-        self, index: Array, point: Point, size: Array, lands: Array, choices: Choices
+        self, phase: int, index: Array, point: Point, size: Array, lands: Array, choices: Choices
     ) -> "Tape":
         """Record an attempt at step `index`. What is not to be kept is overwritten later."""
-        choice = choices.method
+        choice, number = choices.method, index - self.handovers[phase - 1] if phase else index
+        slot = self._slot(phase, self.blocks.before(number))
         return dataclasses.replace(
             self,
             sizes=put(self.sizes, index, jnp.where(lands, _LANDS, _packed(size))),
-            points=put(self.points, self.blocks.before(index), point.bare()),
+            points=put(self.points, slot, point.bare()),
             firings=self.firings and put(self.firings, _effects(point), (index, choices.firing)),
             choices=self.choices if choice is None else put(self.choices, index, choice),
         )
@@ -112,17 +121,22 @@ class Tape:
         which = jnp.where((step == index) & active, firing.which, -1)
         return Choices(choice, firing._replace(which=which))
 
-    def steps_of(self, phase: int) -> tuple[Array, Array]:
-        """The first step of a phase, and the one after its last."""
-        edges = [0 * self.steps, *(step for step, _ in self.handovers), self.steps]
-        return edges[phase], jnp.minimum(edges[phase + 1], self.steps)
+    def steps_in(self, phase: int) -> Array:
+        """How many steps of a phase are to be taken again."""
+        edges = [jnp.int32(0), *self.handovers, self.steps]
+        return jnp.maximum(jnp.minimum(edges[phase + 1], self.steps) - edges[phase], 0)
 
-    def point_in(self, phase: int, block: Array) -> Point:
-        """The point before the first step that a phase takes in a block."""
-        if not phase:
-            return row(self.points, block)
-        step, point = self.handovers[phase - 1]
-        return either(step > self.blocks.first(block), point, row(self.points, block))
+    def index(self, phase: int, number: Array) -> Array:
+        """That of step `number` of a phase, among all steps."""
+        return self.handovers[phase - 1] + number if phase else number
+
+    def point(self, phase: int, block: Array) -> Point:
+        """The point that a block of a phase starts from."""
+        return row(self.points, self._slot(phase, block))
+
+    def _slot(self, phase: int, block: Array) -> Array:
+        earlier = itertools.pairwise([jnp.int32(0), *self.handovers[:phase]])
+        return sum((self.blocks.before(end - begin) for begin, end in earlier), block)
 
     def end(self, index: Array, start: Array, limit: Array) -> Array:
         """Where step `index` ended. It has no tangent."""
