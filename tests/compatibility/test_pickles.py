@@ -55,7 +55,8 @@ def test_a_pickle_loads_and_reproduces(source, path):
     elif isinstance(fresh, jc.Event | jc.Jumps):
         assert repr(loaded) == repr(fresh)
     elif isinstance(fresh, jc.Solution):  # A new one has more: what it cost, and why it ended.
-        assert_same(read(loaded), {k: v for k, v in read(fresh).items() if "evaluations" not in k})
+        later = "stats/evaluations", "stats/by_method"
+        assert_same(read(loaded), {k: v for k, v in read(fresh).items() if not k.startswith(later)})
     elif isinstance(fresh, Exception):
         assert loaded.args == fresh.args
     else:

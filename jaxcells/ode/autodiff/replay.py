@@ -119,7 +119,7 @@ class _Run:
     def step(
         self, driver: Driver, inputs: Leaves, number: Array, point: Point, limit: Array
     ) -> PyTree:
-        """The point after step `number` of a phase, what it adds to each buffer, and to which rows."""
+        """The point after step `number` of a phase, what it adds to each buffer, and where."""
 
         def one(problem: Problem, tape: Tape, point: Point, limit: Array) -> PyTree:
             # An idle member takes an empty step from its start, which is sure to be finite.
