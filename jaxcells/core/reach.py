@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 # Their globals are no user's settings, and too many to go through at every call.
 _LIBRARIES = {*sys.stdlib_module_names, "jaxcells", "jax", "jaxlib", "numpy", "scipy", "flax"}
-_LIBRARIES.add("_pytest")  # It rewrites an `assert` into calls that reach the whole test session.
+_LIBRARIES.add("_pytest")  # It rewrites an `assert` into calls that reach all of its own state.
 _LOADS = "LOAD_GLOBAL", "LOAD_DEREF"
 # They take no part in a computation, and dataclasses write most of them.
 _BOOKKEEPING = {"__init__", "__eq__", "__hash__", "__repr__", "__setattr__", "__delattr__"}
