@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells._jax.unvmap import unvmap_max
+from jaxcells.core.placement import select
 from jaxcells.ode.autodiff.probe import Probe, Tangents, Trial
 from jaxcells.ode.autodiff.tape import Tape
 from jaxcells.ode.control import adaptive, errors, handover
@@ -18,7 +19,7 @@ from jaxcells.ode.control.stiffness import Stiffness, slope_error
 from jaxcells.ode.driver import Driver
 from jaxcells.ode.equation import system_from
 from jaxcells.ode.events import saltation
-from jaxcells.ode.indexing import either, put, row
+from jaxcells.ode.indexing import put, row
 from jaxcells.ode.methods.base import Secant
 from jaxcells.ode.problem import Problem, resolved_size
 from jaxcells.ode.progress import show_progress
@@ -101,10 +102,10 @@ def attempt(driver: Driver, problem: Problem, probe: Probe | None, carry: Carry)
         outcome = handover.Outcome(point.y, taken.step, tried.stiffness, accept, *lengths)
         standing, next_size = handover.weighed(standing, later, driver.stiff_cost, problem, outcome)
         controller = controller._replace(size=next_size)
-        standing, controller = either(
+        standing, controller = select(
             running, (standing, controller), (carry.standing, carry.controller)
         )
-    reached, tangents = either(accept, (taken.after, tried.tangents), (point, carry.tangents))
+    reached, tangents = select(accept, (taken.after, tried.tangents), (point, carry.tangents))
     seen = problem.having_seen(reached.y)
     if tangents and seen.peak is not None:  # Their peaks are in units of atol.
         ratio = problem.atol[0] / seen.atol[0]

@@ -47,8 +47,3 @@ def add(buffers: PyTree, index: Array, values: PyTree) -> PyTree:
 def rows_of(tree: PyTree, count: int) -> PyTree:
     """Buffers of zeros, with `count` rows like each leaf."""
     return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(count, *leaf.shape)), tree)
-
-
-def either(flag: Array, chosen: PyTree, other: PyTree) -> PyTree:
-    """`chosen` if `flag`, else `other`, leaf by leaf."""
-    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, other)

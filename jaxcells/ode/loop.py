@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxcells._jax.in_turn import in_turn
 from jaxcells._jax.switches import KINKS
 from jaxcells._jax.unvmap import unvmap_max
-from jaxcells.core.placement import vary, varying_axes
+from jaxcells.core.placement import select, vary, varying_axes
 from jaxcells.ode import algebraic
 from jaxcells.ode.attempt import Carry, attempt
 from jaxcells.ode.autodiff.probe import Probe
@@ -26,7 +26,6 @@ from jaxcells.ode.control.adaptive import Controller
 from jaxcells.ode.control.handover import Standing
 from jaxcells.ode.driver import Driver
 from jaxcells.ode.equation import system_from
-from jaxcells.ode.indexing import either
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.status import Reason, Report, growth, is_failure
 from jaxcells.ode.step import Point, Values
@@ -186,7 +185,7 @@ def _last_resort(
         now = is_failure(carry.reason) & ~afresh
         fresh = start._replace(evaluations=carry.evaluations, tape=None)
         # The tape needs no clearing: all of it that is read will have been written again.
-        chosen = either(now, fresh, carry._replace(tape=None))
+        chosen = select(now, fresh, carry._replace(tape=None))
         handovers = tuple(jnp.where(now, 0, n) for n in carry.tape.handovers) if carry.tape else ()
         carry = chosen._replace(
             attempts=carry.attempts, tape=_with_handovers(carry.tape, handovers)

@@ -20,14 +20,14 @@ from jaxcells._jax.arguments import Leaves, replaced
 from jaxcells._jax.bounded import bounded_loop
 from jaxcells._jax.operation import Arrays, Linear, LinearMap
 from jaxcells._jax.unvmap import unvmap_max
-from jaxcells.core.placement import vary, varying_axes
+from jaxcells.core.placement import select, vary, varying_axes
 from jaxcells.core.types import PyTree
 from jaxcells.ode.autodiff import sensitivity
 from jaxcells.ode.autodiff.batching import Batch
 from jaxcells.ode.autodiff.perturbed import to_higher_order
 from jaxcells.ode.autodiff.tape import Tape
 from jaxcells.ode.driver import Driver
-from jaxcells.ode.indexing import add, either, put, row, rows_of
+from jaxcells.ode.indexing import add, put, row, rows_of
 from jaxcells.ode.loop import unless_skipped
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.step import Point, Values
@@ -127,13 +127,13 @@ class _Run:
             index = tape.index(driver.phase, number)
             idle = driver.first_point(problem, True).bare()
             end = limit if driver.in_lockstep else tape.end(index, point.elapsed, limit)
-            start, end, limit = either(
+            start, end, limit = select(
                 active, (point, end, limit), (idle, idle.elapsed, idle.elapsed)
             )
             taken = driver.advance(problem, start, end, limit, tape.read(index, point, active))
             entries = driver.entries(problem, index, taken)
             values = [jnp.where(active & entry.wanted, entry.value, 0) for entry in entries]
-            return (either(active, taken.after, point), values), [e.slot for e in entries]
+            return (select(active, taken.after, point), values), [e.slot for e in entries]
 
         if len(self.read) == len(self.inputs) and not driver.equation.has_events:
             point = point if driver.shifts(self.fixed) else point.pinned()

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.ode.indexing import either
+from jaxcells.core.placement import select
 from jaxcells.ode.methods.base import Secant
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.step import Taken
@@ -37,7 +37,7 @@ class Stiffness(NamedTuple):
 
     def or_stiffer(self, other: "Stiffness") -> "Stiffness":
         """Whichever shows the larger eigenvalue."""
-        return either((other.h_rho > self.h_rho) | ((self.vv == 0) & (other.vv > 0)), other, self)
+        return select((other.h_rho > self.h_rho) | ((self.vv == 0) & (other.vv > 0)), other, self)
 
     @property
     def h_rho(self) -> Array:
