@@ -46,6 +46,7 @@ from jaxcells.layers.recurrence import Recurrence
 from jaxcells.layers.reset import reset_state
 from jaxcells.layers.residual import Residual
 from jaxcells.layers.rollout import rollout
+from jaxcells.layers.zoneout import Zoneout
 from jaxcells.linalg.jacobian import jacobian
 from jaxcells.linalg.kron import kron_matvec
 from jaxcells.ode.adjoint import InterpolatingAdjoint
@@ -129,6 +130,7 @@ __all__ = [
     "Status",
     "Tsit5",
     "Wrapper",
+    "Zoneout",
     "fixed_points",
     "jacobian",
     "kron_matvec",

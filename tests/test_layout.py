@@ -1,6 +1,7 @@
 """Imports run one way, and each folder keeps to what is its own."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -104,5 +105,5 @@ def test_nothing_before_layers_knows_the_keys_of_a_chain(folder):
     assert not {
         (file, node.value)
         for file, node in nodes_of(folder)
-        if isinstance(node, ast.Constant) and str(node.value).startswith("layer_")
+        if isinstance(node, ast.Constant) and re.match(r"layer_(?!norm$)", str(node.value))
     }

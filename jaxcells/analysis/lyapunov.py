@@ -20,7 +20,7 @@ from jaxcells.analysis.dynamics import (
     start,
 )
 from jaxcells.continuous.field import Field
-from jaxcells.core.calling import checked_context, compiled
+from jaxcells.core.calling import checked_context, compiled, sequence_key_for
 from jaxcells.core.checks import check_count, checked_array
 from jaxcells.core.placement import place, select
 from jaxcells.core.types import Params, State
@@ -69,7 +69,7 @@ def lyapunov_exponents(
             f"got {jax.tree.map(np.shape, xs)}."
         )
     dt = context.pop("dt", None) if isinstance(cell, Field) else None
-    context = checked_context(cell, context)
+    context = checked_context(cell, sequence_key_for(cell, context.get("key"), context))
     axis = rank_of(cell, xs) - 1
     xs = jax.tree.map(lambda x: jnp.moveaxis(x, axis, 0), at_least_float32(cell, params, xs))
     state, first = start(cell, params, state, jax.tree.map(lambda x: x[0], xs), **context)

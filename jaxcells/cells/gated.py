@@ -8,21 +8,27 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcells._jax.terms import NotUnitwise
 from jaxcells._jax.values import apart
 from jaxcells.cells.base import RNNCellBase, affine
 from jaxcells.cells.equations import UnitEquations, unit_equations
+from jaxcells.cells.normalisation import normalised
 from jaxcells.core.cell import Cell, computes_as
-from jaxcells.core.checks import check_callable, check_count, name_of
+from jaxcells.core.checks import check_callable, check_count, check_rate, name_of
 from jaxcells.core.contents import cached_by_contents
-from jaxcells.core.mapping import over_axes
-from jaxcells.core.placement import cast, common_dtype, is_complex
-from jaxcells.core.types import Params, State
+from jaxcells.core.description import Description
+from jaxcells.core.keywords import KEYS, Keywords
+from jaxcells.core.mapping import key_for_each, key_for_shard, over_axes, over_samples
+from jaxcells.core.placement import cast, common_dtype, is_complex, real_dtype, widened
+from jaxcells.core.types import DType, Params, PyTree, State
 from jaxcells.linalg.structured import UnitJacobian
 
 _AFFINE = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+# One sample's dropout travels among its params, so that a product inside `update` finds it too.
+_GAIN = "recurrent gain"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,7 +40,13 @@ class GatedCell(RNNCellBase, Cell):
 
     The state is `h`, or an instance of `state_type`: a NamedTuple whose first field is `h`. The
     output is `h`. The params are `weight_ih (G·H, I)`, `weight_hh (G·H, H)`, `bias_ih (G·H,)` and
-    `bias_hh (G·H,)`; extend `init` to add others. The options are the shared ones of `RNNCell`.
+    `bias_hh (G·H,)`; extend `init` to add others. The other options are as for `RNNCell`.
+
+    Args:
+        recurrent_dropout: The probability of dropping a unit of `h` ahead of its product (Gal and
+            Ghahramani 2016), in a call with a `key`. Each sample has one mask for a whole sequence.
+        layer_norm: Whether `from_x` and `from_h` are normalised, each over all gates (after Ba,
+            Kiros and Hinton 2016). Their gains are `scale_ih (G·H,)` and `scale_hh (G·H,)`.
 
     Example:
         >>> class Leaky(jc.GatedCell):
@@ -46,6 +58,10 @@ class GatedCell(RNNCellBase, Cell):
         >>> params["weight_ih"].shape, Leaky(2, 4)(params, h, jnp.ones(2))[0].shape
         ((8, 2), (4,))
     """
+
+    _: dataclasses.KW_ONLY
+    recurrent_dropout: float = 0
+    layer_norm: bool = False
 
     gates: ClassVar[int] = 1
     state_type: ClassVar[Any] = None
@@ -59,7 +75,32 @@ class GatedCell(RNNCellBase, Cell):
                 f"{name_of(self)}: expected state_type to be a NamedTuple whose first field is h, "
                 f"got {getattr(kind, '_fields', kind)!r}."
             )
+        check_rate(self, recurrent_dropout=self.recurrent_dropout)
         super().__post_init__()
+        self._check_own_step()
+
+    def _check_own_step(self) -> None:
+        for name in ("recurrent_dropout", "layer_norm"):
+            if getattr(self, name) and type(self).step is not GatedCell.step:
+                raise ValueError(
+                    f"{name_of(self)}: got {name}={getattr(self, name)!r}, which a step of its own "
+                    "might leave out. Expected it to write only update, with anything else in a "
+                    "Wrapper around it."
+                )
+
+    def _described(self, inner: list[Description]) -> Description:
+        self._check_own_step()  # A subclass may have skipped `__post_init__`.
+        usual = super()._described(inner)
+        if not self.recurrent_dropout:
+            return usual
+        keys = Keywords.of(type(self), ("__call__",), [Keywords(frozenset(KEYS))])
+        return dataclasses.replace(usual, keywords=usual.keywords.joined(keys))
+
+    def _draw(self, key: Array, dtype: DType) -> dict[str, Array]:
+        params = super()._draw(key, dtype)
+        for name in ("scale_ih", "scale_hh") if self.layer_norm else ():
+            params[name] = jnp.ones(self.gates * self.hidden_size, dtype)
+        return params
 
     @abstractmethod
     def update(self, params: Params, state: State, from_x: Array, from_h: Array) -> State:
@@ -78,8 +119,35 @@ class GatedCell(RNNCellBase, Cell):
         return self._step_from(params, state, affine(params, "ih", x))
 
     def _step_from(self, params: Params, state: State, from_x: Array) -> tuple[Array, State]:
-        state = self.update(params, state, from_x, affine(params, "hh", _h(state)))
+        state = self._advance(params, state, from_x, dropped_affine(params, "hh", _h(state)))
         return _h(state), state
+
+    def _advance(self, params: Params, state: State, from_x: Array, from_h: Array) -> State:
+        """All that follows the two affine maps, for one sample."""
+        if self.layer_norm:
+            from_x = normalised(from_x, params["scale_ih"])
+            from_h = normalised(from_h, params["scale_hh"])
+        return self.update(params, state, from_x, from_h)
+
+    def _checked_step(
+        self, params: Params, state: State, x: Array, **context: PyTree
+    ) -> tuple[Array, State]:
+        if self.recurrent_dropout and (key := _mask_key(context)) is not None:
+            params = {**params, _GAIN: self._gain(key, x.dtype)}
+            context = {name: value for name, value in context.items() if name not in KEYS}
+        return super()._checked_step(params, state, x, **context)
+
+    def _gain(self, key: Array, dtype: DType) -> Array:
+        """What one sample's `h` is multiplied by: 0 or 1 / (1 − rate), in float32 or wider."""
+        share = 1 - float(self.recurrent_dropout)
+        kept = jax.random.bernoulli(key, np.float32(share), self._state_shapes()["h"])
+        return kept.astype(real_dtype(widened(dtype))) * (1 / (share or 1))
+
+    def _recurrent_gain(self, key: Array, x: Array) -> Array:
+        """The gains `(*batch, H)` of a call on `x` with this `sequence_key`."""
+        samples, key = x[..., 0], key_for_shard(key, x)
+        keys = key_for_each(key, samples) if samples.ndim else key
+        return over_samples(functools.partial(self._gain, dtype=common_dtype(x)), samples, keys)
 
     def _jacobian(self, params: Params, state: State, x: Array) -> UnitJacobian | None:
         return self._linearised(params, state, x, lambda weight: weight)
@@ -98,7 +166,8 @@ class GatedCell(RNNCellBase, Cell):
     def _linearised(
         self, params: Params, state: State, x: Array, columns: Callable[[Array], Array]
     ) -> UnitJacobian | None:
-        if is_complex(x) or isinstance(equations_of(self), str):
+        plain = not (self.layer_norm or self.recurrent_dropout or is_complex(x))
+        if not plain or isinstance(equations_of(self), str):
             return None
         from_x = affine(params, "ih", x)
         # For one sample, XLA would make a transposed copy of the weights for `affine`, and that
@@ -119,6 +188,8 @@ def equations_of(cell: Any) -> UnitEquations | str:
         return "it is not a GatedCell"
     if not computes_as(cell, GatedCell):
         return "it has a step or a __call__ of its own"
+    if cell.recurrent_dropout:
+        return "it has recurrent_dropout"
 
     def read() -> UnitEquations:
         params = jax.eval_shape(lambda: cell.init(jax.random.key(0), jnp.float32))
@@ -127,7 +198,7 @@ def equations_of(cell: Any) -> UnitEquations | str:
         rows = {params[name].shape[0] for name in _AFFINE if name in params}
         if rows != {gates * size} or jax.tree.leaves(state)[0] is not _h(state):
             raise NotUnitwise("is given other weights or another state than GatedCell makes")
-        return unit_equations(cell.update, params, state, gates, size)
+        return unit_equations(cell._advance, params, state, gates, size)
 
     try:
         return apart(read)
@@ -137,21 +208,35 @@ def equations_of(cell: Any) -> UnitEquations | str:
         return f"its update cannot be traced on its own ({type(error).__name__}: {error})"
 
 
+def dropped_affine(params: Params, suffix: str, h: Array, rows: slice = slice(None)) -> Array:
+    """`affine`, after the recurrent dropout of this step if there is any."""
+    if _GAIN in params:
+        wide = widened(h.dtype)
+        h = (h.astype(wide) * params[_GAIN].astype(wide)).astype(h.dtype)
+    return affine(params, suffix, h, rows)
+
+
 def project_inputs(params: Params, xs: Array) -> Array:
     """The part of a gated cell's step that needs no state, for `xs` with any leading axes."""
     return over_axes(functools.partial(affine, params, "ih"), xs.ndim - 1)(xs)
 
 
 def step_projected(
-    cell: GatedCell, params: Params, state: State, from_x: Array
+    cell: GatedCell, params: Params, state: State, from_x: Array, **context: Array
 ) -> tuple[Array, State]:
     """The rest of the step, for a batch whose params, state and `from_x` are of one precision."""
+    key = _mask_key(context)
+    gain = {} if key is None else {_GAIN: cell._recurrent_gain(key, from_x)}
 
-    def one(state: State, from_x: Array) -> tuple[Array, State]:
-        y, after = cell._step_from(params, state, from_x)
+    def one(state: State, from_x: Array, gain: Params) -> tuple[Array, State]:
+        y, after = cell._step_from({**params, **gain}, state, from_x)
         return cast(y, common_dtype(state)), cell._like_state("step", after, state)
 
-    return over_axes(one, from_x.ndim - 1)(state, from_x)
+    return over_axes(one, from_x.ndim - 1)(state, from_x, gain)
+
+
+def _mask_key(context: dict[str, Array]) -> Array | None:
+    return context.get("sequence_key", context.get("key"))
 
 
 def _h(state: State) -> Array:

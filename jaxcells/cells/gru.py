@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxcells.cells.activations import WithActivations, is_elementwise
 from jaxcells.cells.base import affine
-from jaxcells.cells.gated import GatedCell
+from jaxcells.cells.gated import GatedCell, dropped_affine
+from jaxcells.core.checks import name_of
 from jaxcells.core.types import Activation, Params
 
 Product: TypeAlias = Callable[[Params, str, Array, slice], Array]  # `affine`, or a convolution
@@ -27,7 +28,7 @@ class GRUCell(WithActivations, GatedCell):
 
     The state and the output are `h`. The params are `weight_ih (3H, I)`, `weight_hh (3H, H)`,
     `bias_ih (3H,)` and `bias_hh (3H,)`, in the gate order r, z, n. The shared options are as for
-    `RNNCell`.
+    `RNNCell` and `GatedCell`.
 
     Args:
         reset_after: True applies r after the product, as above and in PyTorch, Flax and Lux. False
@@ -48,10 +49,20 @@ class GRUCell(WithActivations, GatedCell):
 
     gates = 3
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layer_norm and not self.reset_after:
+            raise ValueError(
+                f"{name_of(self)}: got layer_norm with reset_after=False, whose candidate has a "
+                "product of its own, after the gates. Expected reset_after=True."
+            )
+
     def update(self, params: Params, state: Array, from_x: Array, from_h: Array) -> Array:
         """The new state of one sample."""
         activations = self.activation, self.gate_activation
-        return gru_update(params, state, from_x, from_h, activations, self.reset_after)
+        return gru_update(
+            params, state, from_x, from_h, activations, self.reset_after, dropped_affine
+        )
 
 
 def gru_update(

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxcells.cells.activations import WithActivations
 from jaxcells.cells.gated import GatedCell
+from jaxcells.cells.normalisation import normalised
 from jaxcells.core.checks import check_count
 from jaxcells.core.initializers import draw
 from jaxcells.core.serving import serialisable
@@ -44,7 +45,8 @@ class LSTMCell(WithActivations, GatedCell):
 
     The state is `LSTMState(h, c)` and the output is `h`. The params are `weight_ih (4H, I)`,
     `weight_hh (4H, H)`, `bias_ih (4H,)` and `bias_hh (4H,)`, in the gate order i, f, g, o.
-    `train_state` adds `hidden_state` and `memory`. The other shared options are as for `RNNCell`.
+    `train_state` adds `hidden_state` and `memory`. `layer_norm` also normalises c′ ahead of its
+    tanh, with the gain `scale_c (H,)`. The other options are as for `RNNCell` and `GatedCell`.
 
     Args:
         peephole: Whether there is p, as `weight_ph (3H,)` in the order i, f, o (Gers and
@@ -76,7 +78,8 @@ class LSTMCell(WithActivations, GatedCell):
     def update(self, params: Params, state: LSTMState, from_x: Array, from_h: Array) -> LSTMState:
         """The new state of one sample."""
         peepholes = params["weight_ph"] if self.peephole else None
-        h, c = lstm_update(self, state.c, from_x + from_h, peepholes)
+        scale = params["scale_c"] if self.layer_norm else None
+        h, c = lstm_update(self, state.c, from_x + from_h, peepholes, scale)
         return state._replace(h=h @ params["weight_hr"].T if self.proj_size else h, c=c)
 
     def _state_shapes(self) -> dict[str, Shape]:
@@ -89,11 +92,17 @@ class LSTMCell(WithActivations, GatedCell):
             params["weight_ph"] = draw(keys[1], None, (3 * size,), dtype, size)
         if self.proj_size:
             params["weight_hr"] = draw(keys[2], None, (self.proj_size, size), dtype, size)
+        if self.layer_norm:
+            params["scale_c"] = jnp.ones(size, dtype)
         return params
 
 
 def lstm_update(
-    cell: WithActivations, c: Array, drive: Array, peepholes: Array | None = None
+    cell: WithActivations,
+    c: Array,
+    drive: Array,
+    peepholes: Array | None = None,
+    scale: Array | None = None,
 ) -> LSTMState:
     """The new state, from the memory and the gates i, f, g, o along the last axis of `drive`."""
     activation, gate = cell.activation, cell.gate_activation
@@ -102,4 +111,5 @@ def lstm_update(
         p_i, p_f, p_o = jnp.split(peepholes, 3)
         i, f = i + p_i * c, f + p_f * c
     c = gate(f) * c + gate(i) * activation(g)
-    return LSTMState(gate(o if peepholes is None else o + p_o * c) * activation(c), c)
+    shown = c if scale is None else normalised(c, scale)
+    return LSTMState(gate(o if peepholes is None else o + p_o * c) * activation(shown), c)

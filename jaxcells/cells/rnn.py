@@ -17,7 +17,8 @@ class RNNCell(GatedCell):
         h′ = activation(W x + b_ih + U h + b_hh)
 
     The state and the output are `h`. The params are `weight_ih (H, I)`, `weight_hh (H, H)`,
-    `bias_ih (H,)` and `bias_hh (H,)`.
+    `bias_ih (H,)` and `bias_hh (H,)`. `recurrent_dropout` and `layer_norm` are those of
+    `GatedCell`, and no other kind of cell has them.
 
     Args:
         input_size: I, the number of input features.

@@ -10,7 +10,7 @@ import numpy as np
 from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.checks import name_of
 from jaxcells.core.contents import contents, ignore_changes
-from jaxcells.core.keywords import Context
+from jaxcells.core.keywords import KEYS, Context
 from jaxcells.core.mapping import PerSample
 from jaxcells.core.types import Params, PyTree
 
@@ -28,7 +28,7 @@ def checked_context(component: "Component", context: Context) -> Context:
     if not context:
         return {}
     description = component._description
-    for name in ("dt", "t", "key"):
+    for name in ("dt", "t", *KEYS):
         if isinstance(context.get(name), PerSample):
             raise TypeError(
                 f"{name_of(component)}: got {name} as a PerSample; expected it unmarked, since "
@@ -39,6 +39,15 @@ def checked_context(component: "Component", context: Context) -> Context:
     if dt is not None and dt.dtype.kind in "ifV" and not (dt >= 0).all():
         raise ValueError(f"{name_of(component)}: expected dt to be 0 or more, got {dt}.")
     return description.keywords.checked(component, context)
+
+
+def sequence_key_for(cell: "Component", key: jax.Array | None, context: Context) -> Context:
+    """`context`, with a `sequence_key` made from `key` if the cell asks for one and has none."""
+    asks = cell._description.keywords.asks_for("sequence_key")
+    if key is None or not asks or context.get("sequence_key") is not None:
+        return context
+    # Folding in i gives the i-th key of a split, so take a number that no step reaches.
+    return context | {"sequence_key": jax.random.fold_in(key, np.uint32(2**32 - 1))}
 
 
 def check_given(component: "Component", params: Params, x: PyTree) -> None:

@@ -10,6 +10,7 @@ from jax import Array
 from jaxcells._jax.meshes import with_auto_axes
 from jaxcells.core.calling import check_given, checked_context, compiled
 from jaxcells.core.checks import name_of
+from jaxcells.core.keywords import KEYS
 from jaxcells.core.layer import Layer
 from jaxcells.core.mapping import key_for_shard, over_axes
 from jaxcells.core.placement import cast, vary, varying_axes
@@ -37,6 +38,7 @@ class Cell(Stateful, Layer):
 
     The keywords of `step` are its context, as for a `Layer`. `dt` (default 1), `t`, `key` and a
     keyword marked `PerSample` arrive as the sample's own; any other arrives as the caller gave it.
+    `sequence_key` is the sample's own too, and unlike `key` is the same at all steps of a sequence.
 
     Example:
         >>> class Total(jc.Cell):
@@ -65,8 +67,8 @@ class Cell(Stateful, Layer):
 
     @compiled
     def _call(self, params: Params, state: State, x: Array, **context: Any) -> tuple[Array, State]:
-        if "key" in context:
-            context["key"] = key_for_shard(context["key"], x)
+        for name in context.keys() & KEYS:
+            context[name] = key_for_shard(context[name], x)
         return self._each_sample(self._checked_step, *self._prepare(params, state, x), context)
 
     def _checked_step(

@@ -67,6 +67,14 @@ def check_number(owner: object, *, zero: bool = False, **numbers: Any) -> None:
             raise ValueError(message)
 
 
+def check_rate(owner: object, **rates: float) -> None:
+    """Require probabilities."""
+    check_number(owner, zero=True, **rates)
+    for name, value in rates.items():
+        if value > 1:
+            raise ValueError(f"{name_of(owner)}: {name} must be from 0 to 1, got {value!r}.")
+
+
 def check_choice(owner: object, name: str, value: Any, choices: tuple[str, ...]) -> None:
     """Require one of a few strings."""
     if value not in choices:

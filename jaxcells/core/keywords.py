@@ -11,6 +11,9 @@ from jaxcells.core.types import PyTree
 
 Context: TypeAlias = dict[str, PyTree]
 
+# A `key` is new at every step of a sequence, and a `sequence_key` is the same at all of them.
+KEYS = "key", "sequence_key"
+
 # Of difflib's ratio. "lenghts" and "reset" are above it; any lower, and "task" would be "mask".
 _MISSPELT_FROM = 0.8
 
@@ -46,6 +49,10 @@ class Keywords:
     def __bool__(self) -> bool:
         return self.any_other or bool(self.named)
 
+    def asks_for(self, name: str) -> bool:
+        """Whether it, or a layer inside it, names the keyword."""
+        return name in self.named or name in self.blocked
+
     def joined(self, other: "Keywords") -> "Keywords":
         """Those of two layers together."""
         any_other = self.any_other or other.any_other
@@ -74,9 +81,9 @@ class Keywords:
         return {name: given[name] for name in given if name in self and name not in withheld}
 
     def checked(self, owner: object, context: Context) -> Context:
-        """What has reached the layer itself, refusing any keyword but `key` that nothing takes."""
+        """What has reached the layer itself, refusing any keyword but a key that nothing takes."""
         given = {name: value for name, value in context.items() if value is not None}
-        for name in given.keys() - self.named - self.blocked - {"key"}:
+        for name in given.keys() - self.named - self.blocked - {*KEYS}:
             if not self.any_other:
                 names = ", ".join(sorted(self.named))
                 expected = f"only {names}" if names else "no keywords"

@@ -12,6 +12,7 @@ from jax import Array
 from jaxcells._jax.values import explicit_mesh
 from jaxcells.core.batch_axes import told_batch
 from jaxcells.core.checks import check_array, checked_array, name_of
+from jaxcells.core.keywords import KEYS
 from jaxcells.core.placement import place, varying_axes
 from jaxcells.core.types import PyTree
 
@@ -96,8 +97,9 @@ def shared_and_own(
     for name, value in context.items():
         if isinstance(value, PerSample):
             own[name] = jax.tree.map(lambda leaf, n=name: placed(n, leaf), shared.pop(name).value)
-    if "key" in shared and samples.ndim:
-        own["key"] = key_for_each(shared.pop("key"), samples)
+    for name in KEYS:
+        if name in shared and samples.ndim:
+            own[name] = key_for_each(shared.pop(name), samples)
     return shared, own
 
 

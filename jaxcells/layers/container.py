@@ -12,6 +12,7 @@ from jax import Array
 from jaxcells.core.calling import context_for
 from jaxcells.core.checks import name_of
 from jaxcells.core.description import Description
+from jaxcells.core.keywords import KEYS
 from jaxcells.core.layer import Component, Layer
 from jaxcells.core.types import DType, Params, State
 
@@ -75,8 +76,6 @@ class Container(Layer):
 
 
 def child_context(child: Layer, index: int, context: dict[str, Any]) -> dict[str, Any]:
-    """The keywords that a child takes, with a key of its own."""
+    """The keywords that a child takes, with keys of its own."""
     context = context_for(child, context)
-    if "key" in context:
-        context["key"] = jax.random.fold_in(context["key"], index)
-    return context
+    return context | {n: jax.random.fold_in(context[n], index) for n in KEYS if n in context}

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells.core.batch_axes import known_batch
-from jaxcells.core.checks import check_number
+from jaxcells.core.checks import check_rate
 from jaxcells.core.mapping import key_for_shard
 from jaxcells.core.placement import select, widened
 from jaxcells.core.types import Params, PyTree, Shape
@@ -44,9 +44,7 @@ class Dropout(Stateless):
     broadcast_dims: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        check_number(self, zero=True, rate=self.rate)
-        if self.rate > 1:
-            raise ValueError(f"Dropout: rate must be from 0 to 1, got {self.rate!r}.")
+        check_rate(self, rate=self.rate)
         dims = self.broadcast_dims
         if not isinstance(dims, tuple | list | range) or not all(
             isinstance(axis, Integral) and not isinstance(axis, bool) for axis in dims

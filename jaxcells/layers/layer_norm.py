@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.cells.normalisation import EPSILON, normalised
 from jaxcells.core.checks import check_count, check_number
 from jaxcells.core.placement import widened
 from jaxcells.core.types import DType, Params
@@ -33,7 +34,7 @@ class LayerNorm(Stateless):
 
     size: int
     _: dataclasses.KW_ONLY
-    epsilon: float = 1e-5
+    epsilon: float = EPSILON
 
     def __post_init__(self) -> None:
         check_count(self, size=self.size)
@@ -49,11 +50,6 @@ class LayerNorm(Stateless):
         return {"scale": jnp.ones(self.size, dtype), "bias": jnp.zeros(self.size, dtype)}
 
     def _apply(self, params: Params, x: Array) -> Array:
-        wide, scale, bias = (
-            jax.lax.broadcast_to_rank(a.astype(widened(x.dtype)), x.ndim)
-            for a in (x, params["scale"], params["bias"])
-        )
-        centred = wide - wide.mean(-1, keepdims=True)
-        variance = (centred * centred.conj()).mean(-1, keepdims=True)
-        y = scale * centred * jax.lax.rsqrt(variance + float(self.epsilon)) + bias
-        return y.astype(x.dtype)
+        y = normalised(x.astype(widened(x.dtype)), params["scale"], float(self.epsilon))
+        bias = jax.lax.broadcast_to_rank(params["bias"].astype(y.dtype), x.ndim)
+        return (y + bias).astype(x.dtype)

@@ -10,7 +10,13 @@ from jax import Array
 from jaxcells._jax.failed import failed_unless
 from jaxcells._jax.values import is_inexact
 from jaxcells.core.batch_axes import told_batch
-from jaxcells.core.calling import check_given, checked_context, compiled, context_for
+from jaxcells.core.calling import (
+    check_given,
+    checked_context,
+    compiled,
+    context_for,
+    sequence_key_for,
+)
 from jaxcells.core.checks import check_flag, name_of
 from jaxcells.core.description import Description
 from jaxcells.core.layer import Component, Layer
@@ -112,9 +118,11 @@ class Recurrence(Layer):
             t0: The time at which `state` holds, a scalar or `(*batch,)`. Default: the first kept
                 stamp in the direction of travel. Of the dict that `Bidirectional` takes, it uses
                 the entry for its own direction.
-            **context: Passed to the cell at every step. A `key` is split over the steps.
+            **context: Passed to the cell at every step. A `key` is split over the steps, and
+                also gives a cell that names it a `sequence_key`, unless one is given.
         """
         checked_context(self, {"times": times, "t0": t0, **context})
+        context = sequence_key_for(self.cell, context.get("key"), context)
         context = context_for(self.cell, checked_context(self.cell, context))
         plan = self._plan(xs)
         check_given(self, params, xs)
@@ -202,6 +210,8 @@ class Recurrence(Layer):
 
     def _described(self, inner: list[Description]) -> Description:
         keywords = super()._described(inner).keywords
+        if keywords.asks_for("sequence_key"):
+            keywords = keywords.changed(add=["key"])
         return dataclasses.replace(
             inner[0],
             keywords=keywords if "dt" in keywords else keywords.changed(remove=("times", "t0")),

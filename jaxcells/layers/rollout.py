@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcells._jax import loops
 from jaxcells.core.batch_axes import told_batch
-from jaxcells.core.calling import check_given, checked_context, context_for
+from jaxcells.core.calling import check_given, checked_context, context_for, sequence_key_for
 from jaxcells.core.checks import check_callable, check_count, name_of
 from jaxcells.core.layer import Layer
 from jaxcells.core.mapping import key_for_each, over_samples
@@ -60,7 +60,7 @@ def rollout(
     check_cell("rollout", cell)
     if not (isinstance(steps, Integral) and steps == 0):
         check_count("rollout", steps=steps)
-    context = context_for(cell, checked_context(cell, context))
+    context = context_for(cell, checked_context(cell, sequence_key_for(cell, key, context)))
     cell._description.input.checked_axes("rollout", x)
     check_given(cell, params, x)
     feedback = _echo if feedback is None else feedback

@@ -80,6 +80,7 @@ own.Total(2, jnp.sin)
 own.Gain(jnp.sin)
 own.Leak(2, 0.25)
 Residual(GRUCell(2, 2))
+Zoneout(LSTMCell(2, 3, recurrent_dropout=0.25, layer_norm=True), 0.25)
 Wrapper(GRUCell(2, 3))
 """.strip().splitlines()
 # Each has an override that was ignored when it was recorded, and now computes as the other does.

@@ -9,7 +9,7 @@ import jax
 from flax import linen, nnx
 from jax import Array
 
-from jaxcells.core.keywords import keywords_of
+from jaxcells.core.keywords import KEYS, keywords_of
 from jaxcells.core.types import DType, Params, PyTree, Shape, State
 
 InputShape: TypeAlias = Callable[[Any], Shape]  # for a module, what `initialize_carry` is given
@@ -90,7 +90,7 @@ class Adapter(ABC):
     @property
     def withheld(self) -> set[str]:
         """The keywords that a caller cannot hand on. A LayerNorm's mask is not that of padding."""
-        return {*SWITCHES, *_OF_SEQUENCES, "key", "rngs", *["mask"] * self._is_stock}
+        return {*SWITCHES, *_OF_SEQUENCES, *KEYS, "rngs", *["mask"] * self._is_stock}
 
     def padding(self, keep: Array, optional: bool) -> dict[str, Array]:
         """The keywords that tell the module to keep these first steps, the optional ones or not."""

@@ -11,6 +11,7 @@ from jax import Array
 from jaxcells.core.batch_axes import known_batch
 from jaxcells.core.checks import name_of
 from jaxcells.core.description import Description
+from jaxcells.core.keywords import KEYS
 from jaxcells.core.mapping import PerSample
 from jaxcells.core.placement import filled_unless, select
 from jaxcells.core.types import Params, PyTree, Shape
@@ -93,7 +94,7 @@ class FlaxSequenceLayer(FlaxLayer):
 
     def _on_padding(self, steps: int, context: dict[str, Any]) -> tuple[bool, list[bool]]:
         """Whether the module is to be told of the padding, and which of its outputs have steps."""
-        examples = tuple(Example.of(*item) for item in context.items() if item[0] != "key")
+        examples = tuple(Example.of(*item) for item in context.items() if item[0] not in KEYS)
         probe, axis = dataclasses.replace(self.probe, examples=examples), len(self.probe.axes)
         length = _LONG if jax.export.is_symbolic_dim(steps) else steps
         if length > probe.length and attempt(probe, length=length):

@@ -28,6 +28,8 @@ _KINDS: dict[type, str] = {RNNCell: "RNN", GRUCell: "GRU", LSTMCell: "LSTM"}
 # The options of which PyTorch has one value only.
 _FIXED = {
     "peephole": False,
+    "layer_norm": False,
+    "recurrent_dropout": 0,
     "reset_after": True,
     "train_state": False,
     "reverse": False,

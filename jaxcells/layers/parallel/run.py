@@ -10,7 +10,6 @@ from jax import Array
 from jaxcells._jax.products import with_narrow_products
 from jaxcells._jax.values import is_inexact
 from jaxcells.cells.linear import LinearCell
-from jaxcells.core.calling import context_for
 from jaxcells.core.cell import Breaks, computes_as, has_sequence_form, sequence_form
 from jaxcells.core.layer import Layer
 from jaxcells.core.placement import select, widened
@@ -44,7 +43,7 @@ def _layer_by_layer(sweep: Sweep, state: State, steps: Steps) -> tuple[State, Ar
     last, ys, length = {}, steps.x, jax.tree.leaves(steps.x)[0].shape[0]
     for index, (name, child, params, start) in enumerate(chain._parts(sweep.params, state)):
         initial = None if sweep.initial is None else sweep.initial[name]
-        shared = context_for(child, dict(sweep.flags) | sweep.context)
+        shared = child_context(child, index, dict(sweep.flags) | sweep.context)
         own = jax.vmap(functools.partial(child_context, child, index), axis_size=length)
         last[name], ys = _layer_by_layer(
             Sweep.of(child, params, initial, shared),
