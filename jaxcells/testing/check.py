@@ -6,6 +6,7 @@ import jax
 
 from jaxcells.core.calling import checked_context
 from jaxcells.core.checks import check_number
+from jaxcells.core.keywords import KEYS
 from jaxcells.core.layer import Layer
 from jaxcells.layers import checks
 from jaxcells.testing.derivatives import check_derivatives
@@ -49,8 +50,10 @@ def check_cell(cell: Layer, *, tolerance: float = 1e-10, **context: Any) -> None
         raise TypeError(f"check_cell: expected a cell that declares input_size, got {cell!r}.")
     checks.check_cell("check_cell", cell)
     check_number("check_cell", tolerance=tolerance)
-    if drawn := context.keys() & {"dt", "key"}:
-        raise TypeError(f"check_cell: got {sorted(drawn)}; expected neither dt nor key.")
+    if drawn := context.keys() & {"dt", *KEYS}:
+        raise TypeError(
+            f"check_cell: got {sorted(drawn)}; expected neither dt nor key, of either kind."
+        )
     with jax.enable_x64(True):
         trial = Trial.of(cell, tolerance, **checked_context(cell, context))
         for check in CHECKS:

@@ -1,5 +1,6 @@
 """`jit`, `vmap`, batching and `Recurrence` must give what the Python loop gave."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells.core.keywords import KEYS
 from jaxcells.core.types import Params, PyTree, State
 from jaxcells.testing.compare import checking, require_close
 from jaxcells.testing.trial import BATCH, STEPS, Trial, pick, quick_jit, result_of
@@ -51,3 +53,23 @@ def check_transforms(trial: Trial) -> None:
     for name, (_, _, expected) in ways.items():
         with checking(cell, name):
             require_close(results[name], expected, trial.tolerance)
+    if not cell._description.keywords.named.isdisjoint(KEYS):
+        with checking(cell, "scan against a loop, with keys"):
+            _check_with_keys(trial)
+
+
+def _check_with_keys(trial: Trial) -> None:
+    """Dropout and zoneout are on, and a sequence draws what its steps would."""
+
+    def given(key: Array) -> Trial:
+        keys = {"key": key, "sequence_key": jax.random.key(1)}
+        return dataclasses.replace(trial, shared=trial.shared | keys)
+
+    key, state, ys = jax.random.key(0), None, []
+    for step, own in enumerate(jax.random.split(key, STEPS)):
+        inputs = pick((trial.xs, trial.context), np.s_[:, step])
+        y, state = jax.device_get(given(own).call(trial.params, state, *inputs))
+        ys.append(y)
+    looped = jax.tree.map(lambda *steps: np.stack(steps, 1), *ys), state
+    scanned = quick_jit(given(key).run)(trial.params, None, trial.xs, trial.context)
+    require_close(result_of(scanned), result_of(looped), trial.tolerance)

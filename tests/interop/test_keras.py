@@ -228,6 +228,14 @@ def test_dropout_keeps_its_axes():
     assert second.layers[0] == jc.Dropout(0.5, broadcast_dims=(-2,))
 
 
+def test_recurrent_dropout_is_carried_over():
+    ours, _ = assert_same(sequences("LSTM", 2, dropout=0.5, recurrent_dropout=0.25))
+    assert ours.layers[0].rate == 0.5
+    assert ours.layers[1].cell == jc.LSTMCell(3, 2, recurrent_dropout=0.25)
+    both, _ = from_keras(built(L.Bidirectional(make("SimpleRNN", 2, recurrent_dropout=0.5))))
+    assert (both.cell.recurrent_dropout, both.backward_cell) == (0.5, None)
+
+
 def test_dtype_policies():
     ours, params = assert_same(sequences("GRU", 2, dtype="mixed_bfloat16"), atol=0.02)
     assert ours == jc.MixedPrecision(jc.Recurrence(jc.GRUCell(3, 2)), jnp.bfloat16)
@@ -255,7 +263,8 @@ def backwards(**options):
 
 
 REFUSED = {
-    "recurrent_dropout=0.5": lambda: built(make("LSTM", 2, recurrent_dropout=0.5)),
+    "recurrent_dropout=0.5": lambda: built(make("ConvLSTM2D", 2, 1, recurrent_dropout=0.5), IMAGES),
+    "recurrent_dropout=1.0": lambda: built(make("LSTM", 2, recurrent_dropout=1.0)),
     "has dropout=0.1": lambda: built(make("GRU", 2, dropout=0.1, implementation=1)),
     "has dropout=0.2": lambda: built(make("ConvLSTM2D", 2, 1, dropout=0.2), IMAGES),
     "has dropout=0.3": lambda: built(L.Bidirectional(make("GRU", 2, dropout=0.3))),

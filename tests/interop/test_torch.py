@@ -293,6 +293,8 @@ GRU = jc.GRUCell(2, 4)
     ("layer", "message"),
     [
         (jc.LSTMCell(2, 4, peephole=True), "got peephole=True"),
+        (jc.LSTMCell(2, 4, layer_norm=True), "got layer_norm=True"),
+        (recurrence(2, recurrent_dropout=0.5), "got recurrent_dropout=0.5"),
         (jc.LSTMCell(2, 4, proj_size=3), "nn.LSTMCell has no proj_size"),
         (jc.Recurrence(jc.LSTMCell(2, 4, proj_size=4)), "proj_size below hidden_size"),
         (recurrence(2, reset_after=False), "got reset_after=False"),

@@ -75,3 +75,17 @@ def call_batch_first(function, layer, params, state, xs, context):
     ys, state = function(params, state, xs, **context)
     moved = layer.time_major and layer.return_sequence
     return np.moveaxis(np.asarray(ys), 0, axis if moved else 0), state
+
+
+class Gains(jc.GatedCell):
+    """Its output shows its recurrent dropout: 1 for a dropped unit, and otherwise the gain."""
+
+    def init(self, key, dtype=np.float32):
+        size = self.hidden_size
+        return {"weight_ih": jnp.zeros((size, self.input_size)), "weight_hh": jnp.eye(size)}
+
+    def init_state(self, params):
+        return jnp.ones(self.hidden_size)
+
+    def update(self, params, h, from_x, from_h):
+        return jnp.where(from_h == 0, 1, from_h / h)

@@ -10,6 +10,7 @@ import pytest
 import jaxcells as jc
 from jaxcells.core.cell import computes_as
 from tests.conformance.cases import regularised
+from tests.layers.reference import Gains
 
 KEY = jax.random.key(1)
 XS = np.random.default_rng(0).normal(size=(3, 5, 2)).astype(np.float32)
@@ -36,20 +37,6 @@ def by_numpy(equations, params, start, gains, held=None):
                 state = jax.tree.map(np.where, keep, old, state)
             ys[sample, step] = jax.tree.leaves(state)[0]
     return ys
-
-
-class Gains(jc.GatedCell):
-    """From h = 1 and with the identity as `weight_hh`, it adds up its gains, in `total`."""
-
-    def init(self, key, dtype=jnp.float32):
-        size = self.hidden_size
-        return {"weight_ih": jnp.zeros((size, self.input_size)), "weight_hh": jnp.eye(size)}
-
-    def init_state(self, params):
-        return jnp.ones(self.hidden_size)
-
-    def update(self, params, h, from_x, from_h):
-        return jnp.where(from_h == 0, 1, from_h / h)  # 1 if dropped, and otherwise the gain
 
 
 OPTIONS = {"recurrent_dropout": 0.4, "layer_norm": True}

@@ -36,6 +36,11 @@ class _LinenWrapper(linen.Module):
         self._params = self.param("layer", draw, self._wrapped, self.param_dtype)
 
     @linen.nowrap
+    def _sequence_key(self, key: Array | None) -> Array | None:
+        """The one that goes with a `key` from the stream. A `Recurrence` makes its own."""
+        return None
+
+    @linen.nowrap
     def _run(
         self, state: State, x: PyTree, deterministic: bool | None, context: dict[str, Any]
     ) -> tuple[Any, State]:
@@ -103,6 +108,8 @@ class LinenLayer(_LinenWrapper):
 class LinenCell(_LinenWrapper, linen.RNNCellBase):
     """A cell that `flax.linen.RNN` accepts. Its carry is the cell's state.
 
+    Recurrent dropout draws from the stream `recurrent_dropout`, which the RNN must not split.
+
     Args:
         cell: A cell, or a chain of cells and stateless layers.
         param_dtype: The dtype in which the params are drawn.
@@ -131,6 +138,19 @@ class LinenCell(_LinenWrapper, linen.RNNCellBase):
     @property
     def _wrapped(self) -> Layer:
         return self.cell
+
+    @linen.nowrap
+    def _sequence_key(self, key: Array | None) -> Array | None:
+        if self.has_rng("recurrent_dropout"):
+            return self.make_rng("recurrent_dropout")
+        if key is None or self.is_initializing():
+            return key
+        raise ValueError(
+            f"LinenCell: got only the dropout stream, but {self.cell!r} needs a key that is the "
+            "same at every step. Expected a stream 'recurrent_dropout' too, with "
+            "split_rngs={'params': False, 'dropout': True, 'recurrent_dropout': False} in "
+            "flax.linen.RNN; or sequence_key=; or LinenLayer(jc.Recurrence(cell))."
+        )
 
     def __call__(
         self, carry: State, inputs: PyTree, *, deterministic: bool | None = None, **context: Any

@@ -45,7 +45,9 @@ class _NNXWrapper(nnx.Module):
         self.wrapped = nnx.static(layer)
         self.deterministic = deterministic
         self.layer = nnx.data(jax.tree.map(nnx.Param, params))
-        stream = getattr(rngs, "dropout", None) if "key" in layer._description.keywords else None
+        keywords = layer._description.keywords
+        random = "key" in keywords or keywords.asks_for("sequence_key")
+        stream = getattr(rngs, "dropout", None) if random else None
         self.rngs = nnx.data(None if stream is None else stream.fork())
 
     def set_view(self, deterministic: bool | None = None) -> None:
@@ -62,6 +64,10 @@ class _NNXWrapper(nnx.Module):
         return jax.tree.map(
             lambda leaf: leaf[...], self.layer, is_leaf=lambda leaf: isinstance(leaf, nnx.Variable)
         )
+
+    def _sequence_key(self, key: Array | None) -> Array | None:
+        """The one that goes with a `key` from the stream. A `Recurrence` makes its own."""
+        return None
 
     def _run(
         self, state: State, x: PyTree, deterministic: bool | None, context: dict[str, Any]
@@ -132,6 +138,8 @@ class NNXLayer(_NNXWrapper):
 class NNXCell(_NNXWrapper, nnx.RNNCellBase):
     """A cell that `nnx.RNN` accepts. Its carry is the cell's state.
 
+    Recurrent dropout gets a new mask at each call of the RNN, and at `initialize_carry`.
+
     Args:
         cell: A cell, or a chain of cells and stateless layers.
         rngs: As for `NNXLayer`.
@@ -158,6 +166,21 @@ class NNXCell(_NNXWrapper, nnx.RNNCellBase):
     ) -> None:
         check_cell(self, cell, "NNXLayer")
         super().__init__(cell, rngs, params, param_dtype, deterministic)
+        if self.rngs is not None and cell._description.keywords.asks_for("sequence_key"):
+            self.sequence_rngs = self.rngs.fork()  # Its count is that of the sequences begun.
+
+    def _begin_sequence(self) -> None:
+        if hasattr(self, "sequence_rngs") and not self.deterministic:
+            self.sequence_rngs.count[...] += 1
+
+    def _sequence_key(self, key: Array | None) -> Array | None:
+        if key is None:
+            return None
+        count = self.sequence_rngs.count[...]
+        # A loop that never says where a sequence begins must not keep one mask for ever.
+        return jax.lax.select(
+            count > 0, jax.random.fold_in(self.sequence_rngs.key[...], count), key
+        )
 
     def __call__(
         self, carry: State, inputs: PyTree, *, deterministic: bool | None = None, **context: Any
@@ -176,9 +199,11 @@ class NNXCell(_NNXWrapper, nnx.RNNCellBase):
                 "None; to start elsewhere, give the RNN an initial_carry."
             )
         feature_axes(self, self.wrapped)
+        self._begin_sequence()
         return first_carry(self.wrapped, tuple(input_shape), self._params)
 
     @property
     def num_feature_axes(self) -> int:
         """How many axes an input has after those of the batch."""
+        self._begin_sequence()  # Given an `initial_carry`, this is all that the RNN asks first.
         return feature_axes(self, self.wrapped)

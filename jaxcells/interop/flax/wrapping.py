@@ -18,6 +18,7 @@ from jaxcells.core.checks import (
     leaf_shapes,
     name_of,
 )
+from jaxcells.core.keywords import KEYS
 from jaxcells.core.layer import Layer, setup
 from jaxcells.core.placement import cast, common_dtype
 from jaxcells.core.types import DType, Params, PyTree, Shape, State
@@ -64,18 +65,20 @@ def with_key(
     context: dict[str, Any],
     draw_key: Callable[[bool], Array | None],
 ) -> dict[str, Any]:
-    """The context of a call, with the key that the layer is to get, if any."""
+    """The context of a call, with the keys that the layer is to get, if any."""
     if deterministic is None:
         deterministic = module.deterministic
     if deterministic is not None:
         check_flag(module, deterministic=deterministic)
-    context = dict(context)
-    key = context.pop("key", None)
-    if deterministic or "key" not in layer._description.keywords:
+    keywords = layer._description.keywords
+    if deterministic or not ("key" in keywords or keywords.asks_for("sequence_key")):
+        return {name: value for name, value in context.items() if name not in KEYS}
+    if context.get("key") is not None:
         return context
-    if key is None:
-        key = draw_key(deterministic is not None)
-    return context if key is None else {**context, "key": key}
+    context = context | {"key": draw_key(deterministic is not None)}
+    if keywords.asks_for("sequence_key") and context.get("sequence_key") is None:
+        context["sequence_key"] = module._sequence_key(context["key"])
+    return context
 
 
 def feature_axes(owner: object, cell: Layer) -> int:

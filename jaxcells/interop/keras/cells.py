@@ -47,6 +47,10 @@ def cell_of(layer: Any) -> tuple[Cell, Params]:
         "use_bias": bool(theirs.use_bias),
         "activation": activation_of(layer, theirs, "activation"),
     }
+    if rate := float(theirs.recurrent_dropout):
+        if kind is ConvLSTMCell or rate == 1:  # Most of Keras's cells take 1 for no dropout.
+            raise dropout_refusal(layer, "recurrent_dropout")
+        options["recurrent_dropout"] = rate
     if kind is not RNNCell:
         options["gate_activation"] = activation_of(layer, theirs, "recurrent_activation")
     if kind is GRUCell:
@@ -55,6 +59,12 @@ def cell_of(layer: Any) -> tuple[Cell, Params]:
     if kind is ConvLSTMCell:
         return _convolutional(layer, options), params
     return kind(params["weight_ih"].shape[1], theirs.units, **options), params
+
+
+def dropout_refusal(layer: Any, option: str) -> Exception:
+    """The error for a dropout that our cells do not have."""
+    expected = f"0. It acts only in training, so to go without it, set .cell.{option} = 0"
+    return refusal(layer, option, getattr(layer.cell, option), expected)
 
 
 def _convolutional(layer: Any, options: dict[str, Any]) -> Cell:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params
-from jaxcells.interop.keras.cells import CONVOLUTIONAL, RECURRENT, cell_of
+from jaxcells.interop.keras.cells import CONVOLUTIONAL, RECURRENT, cell_of, dropout_refusal
 from jaxcells.interop.keras.functions import Directions, Flip, product_of_directions
 from jaxcells.interop.keras.reading import (
     activation_of,
@@ -80,21 +80,16 @@ def _recurrent(layer: Any) -> tuple[Layer, Params]:
     ours = Recurrence(cell, return_sequence=sequence, reverse=reverse)
     parts: list[tuple[Any, Params]] = [(under_policy(ours, layer.cell), params)]
     time_axis = -1 - len(cell._description.input.parts[0].shape)
-    # Keras draws one mask for a whole sequence, or else one for each gate.
-    one_mask = kind_of(layer) not in CONVOLUTIONAL and getattr(layer.cell, "implementation", 2) != 1
-    _check_dropout(layer, one_mask and layer.cell.dropout < 1)
     if layer.cell.dropout:
+        # Keras draws one mask for a whole sequence, or else one for each gate. `recurrent_dropout`
+        # forces the latter on both dropouts, and then our gates share each mask.
+        by_gate = getattr(layer.cell, "implementation", 2) == 1 and not layer.cell.recurrent_dropout
+        if by_gate or kind_of(layer) in CONVOLUTIONAL or layer.cell.dropout == 1:
+            raise dropout_refusal(layer, "dropout")
         parts.insert(0, (Dropout(float(layer.cell.dropout), broadcast_dims=(time_axis,)), {}))
     if sequence and reverse:  # Keras returns the outputs in the order of travel.
         parts.append((Flip(time_axis), {}))
     return _chained(parts) if parts[1:] else parts[0]
-
-
-def _check_dropout(layer: Any, of_the_input: bool) -> None:
-    for option in ("recurrent_dropout", "dropout")[: 1 if of_the_input else 2]:
-        if rate := getattr(layer.cell, option):
-            expected = f"0. It acts only in training, so to go without it, set .cell.{option} = 0"
-            raise refusal(layer, option, rate, expected)
 
 
 def _bidirectional(layer: Any) -> tuple[Layer, Params]:
@@ -109,7 +104,8 @@ def _bidirectional(layer: Any) -> tuple[Layer, Params]:
         raise refusal(first, "go_backwards", True, "False in the forward direction")
     (forward, forward_params), (backward, backward_params) = cell_of(first), cell_of(second)
     for side in first, second:
-        _check_dropout(side, of_the_input=False)
+        if side.cell.dropout:
+            raise dropout_refusal(side, "dropout")
     if (policy := second.cell.dtype_policy.name) != first.cell.dtype_policy.name:
         raise refusal(second, "dtype", policy, f"that of {label_of(first)}")
     ours = Bidirectional(
