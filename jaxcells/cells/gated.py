@@ -132,10 +132,16 @@ class GatedCell(RNNCellBase, Cell):
     def _checked_step(
         self, params: Params, state: State, x: Array, **context: PyTree
     ) -> tuple[Array, State]:
-        if self.recurrent_dropout and (key := _mask_key(context)) is not None:
-            params = {**params, _GAIN: self._gain(key, x.dtype)}
-            context = {name: value for name, value in context.items() if name not in KEYS}
-        return super()._checked_step(params, state, x, **context)
+        if not self.recurrent_dropout or (key := _mask_key(context)) is None:
+            return super()._checked_step(params, state, x, **context)
+        gain = {_GAIN: self._gain(key, x.dtype)}
+        return self._checked_rest(params, state, affine(params, "ih", x), gain)
+
+    def _checked_rest(
+        self, params: Params, state: State, from_x: Array, gain: Params
+    ) -> tuple[Array, State]:
+        y, after = self._step_from({**params, **gain}, state, from_x)
+        return cast(y, common_dtype(state)), self._like_state("step", after, state)
 
     def _gain(self, key: Array, dtype: DType) -> Array:
         """What one sample's `h` is multiplied by: 0 or 1 / (1 − rate), in float32 or wider."""
@@ -227,11 +233,7 @@ def step_projected(
     """The rest of the step, for a batch whose params, state and `from_x` are of one precision."""
     key = _mask_key(context)
     gain = {} if key is None else {_GAIN: cell._recurrent_gain(key, from_x)}
-
-    def one(state: State, from_x: Array, gain: Params) -> tuple[Array, State]:
-        y, after = cell._step_from({**params, **gain}, state, from_x)
-        return cast(y, common_dtype(state)), cell._like_state("step", after, state)
-
+    one = functools.partial(cell._checked_rest, params)
     return over_axes(one, from_x.ndim - 1)(state, from_x, gain)
 
 

@@ -100,6 +100,15 @@ def test_a_cell_of_ones_own_may_name_the_sequence_key_alone():
     assert len(np.unique(ys)) == 3
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision_stays_half(dtype):
+    cell = jc.LSTMCell(2, 3, **OPTIONS)
+    for layer in cell, jc.Zoneout(cell, 0.5):
+        params, x = jax.tree.map(lambda a: a.astype(dtype), (drawn(layer), XS))
+        result = jax.eval_shape(layer, params, None, x, key=KEY)
+        assert {leaf.dtype for leaf in jax.tree.leaves(result)} == {jnp.dtype(dtype)}
+
+
 def test_the_options_change_nothing_else():
     plain, cell = jc.LSTMCell(2, 3), jc.LSTMCell(2, 3, **OPTIONS)
     assert not plain._description.keywords
