@@ -41,15 +41,23 @@ def gpu(pytestconfig):
         pytest.skip(f"JAX finds no GPU on this machine; {STAND_IN}=1 uses a CPU device instead")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_of_this_run(tmp_path_factory):
+    """Kernels go to a cache folder that the workers of this run share, and nobody else."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        yield
+
+
 @pytest.fixture(scope="session")
-def compiler(tmp_path_factory):
-    """The command of the C++ compiler. Kernels go to a cache folder of this run's own."""
+def compiler():
+    """The command of the C++ compiler."""
     command = shlex.split(os.environ.get("CXX", "c++"))
     if not shutil.which(command[0]):
         pytest.skip(f"needs a C++ compiler, and {command[0]} is not on PATH")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield command
+    return command
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from jaxcells._jax import jaxprs
 from jaxcells._jax.fingerprint import parameters
 from jaxcells._jax.jaxprs import AnyJaxpr, Interpreter, bodies, name_of, opened, type_of
 from jaxcells._jax.kinds import is_lookup, jumps_within
+from jaxcells._jax.operation import plain_jaxpr
 
 Labels: TypeAlias = frozenset[Hashable]
 
@@ -115,6 +116,8 @@ class Graph:
             name = "lookup"
         if name in jaxprs.CALLS or self._opens(eqn):
             return self._call(bodies(eqn)[0], args)
+        if (plain := plain_jaxpr(eqn)) is not None:
+            return self._call(plain, args)
         if name == "cond":
             cases = zip(types, *(self._call(body, args[1:]) for body in bodies(eqn)), strict=True)
             return [self._node("branch", [args[0], *each], aval) for aval, *each in cases]

@@ -121,6 +121,14 @@ def bind(eqn: JaxprEqn, *args: Array, params: dict[str, Any] | None = None) -> S
     return results if eqn.primitive.multiple_results else [results]
 
 
+def told_which_are_used(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """A rule for removing dead code, which keeps an equation whole and sets its `used`."""
+    eqn = rest[-1]  # From jax 0.12, another argument comes before it.
+    if not any(used) and not eqn.effects:
+        return [False] * len(eqn.invars), None
+    return [True] * len(eqn.invars), eqn.replace(params=eqn.params | {"used": tuple(used)})
+
+
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
     """Evaluates a jaxpr with `rules` in place of the primitives of those names.

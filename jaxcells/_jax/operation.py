@@ -15,10 +15,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
 
 from jaxcells._jax import kernel
 from jaxcells._jax.arguments import replaced
-from jaxcells._jax.jaxprs import bind, bodies, equations, primitives, walk
+from jaxcells._jax.jaxprs import (
+    bind,
+    bodies,
+    equations,
+    opened,
+    primitives,
+    told_which_are_used,
+    walk,
+)
 from jaxcells._jax.values import PyTree
 
 Arrays: TypeAlias = Sequence[Array]
@@ -41,6 +50,11 @@ class Operation(ABC):
     def vmap(self, args: Arrays, axes: Axes) -> PyTree:
         """The results for batched arguments, all batched along axis 0."""
 
+    @property
+    def plain(self) -> Callable[..., Arrays] | None:
+        """The same results by JAX's own operations, if `run` is only a faster way to them."""
+        return None
+
     def on_one_cpu(self, *args: Any) -> Callable[..., Arrays] | None:
         """A faster `run` for arguments of these types, if the program has a single CPU device."""
         return None
@@ -48,9 +62,8 @@ class Operation(ABC):
     def __call__(self, *args: Array) -> PyTree:
         with jax.default_matmul_precision("highest"):
             jaxpr, shapes = jax.make_jaxpr(lambda *args: self.run(*args), return_shape=True)(*args)
-        # What JAX must be shown of the trace; see `platforms`.
-        shown = next((e.params["shown"] for e in equations(jaxpr) if e.params.get("shown")), ())
-        results = _primitive.bind(*args, traced=_Traced(self, jaxpr), shown=shown)
+        native = any(eqn.params.get("native") for eqn in equations(jaxpr))  # See `platforms`.
+        results = _primitive.bind(*args, traced=_Traced(self, jaxpr), native=native, used=None)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def __repr__(self) -> str:
@@ -115,6 +128,14 @@ class Linear(Operation):
         return Linear(forward, LinearMap(*map(summed, self.backward)), self.fixed)(*args)
 
 
+def plain_jaxpr(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """What an equation stands for, if it is an operation that has a `plain` form."""
+    if eqn.primitive is not _primitive:
+        return None
+    with eqn.ctx.manager:
+        return eqn.params["traced"].plain
+
+
 def only_traced(refuse: Callable[..., NoReturn]) -> Callable[[Array], Array]:
     """A function whose result is like its argument, and that calls `refuse` if it is ever run."""
     primitive = Primitive("jaxcells_unavailable")
@@ -136,6 +157,12 @@ class _Traced:
     operation: Any
     jaxpr: Any
 
+    @functools.cached_property
+    def plain(self) -> ClosedJaxpr | None:
+        function = self.operation.plain
+        with jax.default_matmul_precision(None):
+            return function and jax.make_jaxpr(lambda *a: function(*a))(*self.jaxpr.in_avals)
+
     def __repr__(self) -> str:
         return repr(self.operation)
 
@@ -150,19 +177,41 @@ def _check_forward_mode(jaxpr: Any) -> None:
         )
 
 
-def _evaluate(*args: Array, traced: _Traced, shown: Any) -> Arrays:
+def _evaluate(*args: Array, traced: _Traced, **_: Any) -> Arrays:
     _check_forward_mode(traced.jaxpr)
     return jaxpr_as_fun(traced.jaxpr)(*args)
 
 
-def _lower(context: Any, *args: Any, traced: _Traced, shown: Any) -> Any:
+def _lower(
+    context: Any, *args: Any, traced: _Traced, native: bool, used: tuple[bool, ...] | None
+) -> Any:
     _check_forward_mode(traced.jaxpr)
+    if native:  # XLA drops dead code by itself, but not the unused results of a native call.
+        traced = _Traced(traced.operation, _only_used(traced.jaxpr, used))
     if kernel.on_one_cpu(context) and (function := traced.operation.on_one_cpu(*context.avals_in)):
         return mlir.lower_fun(function, multiple_results=True)(context, *args)
     function = jaxpr_as_fun(traced.jaxpr)
     if kernel.on_one_cpu(context) and kernel.can_mark() and not kernel.fits(traced.jaxpr):
         function = functools.partial(_with_loops_apart, traced.jaxpr)
     return kernel.lower(context, function, traced.jaxpr, *args)
+
+
+def _only_used(jaxpr: ClosedJaxpr, used: tuple[bool, ...] | None) -> ClosedJaxpr:
+    """The same without dead code, and with zeros for the results that are not used."""
+    used = used or (True,) * len(jaxpr.out_avals)
+    live = dce_jaxpr(opened(jaxpr), used, instantiate=True)[0]
+
+    def function(*args: Array) -> Arrays:
+        results = iter(jaxpr_as_fun(ClosedJaxpr(live, jaxpr.consts))(*args))
+        pairs = zip(used, jaxpr.out_avals, strict=True)
+        return [next(results) if flag else ad.zeros_like_aval(aval) for flag, aval in pairs]
+
+    return jax.make_jaxpr(function)(*jaxpr.in_avals)
+
+
+def _without_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    inputs, told = told_which_are_used(used, *rest)
+    return inputs, rest[-1] if told and not told.params["native"] else told
 
 
 def _with_loops_apart(jaxpr: ClosedJaxpr, *args: Array) -> Arrays:
@@ -177,11 +226,11 @@ def _with_loops_apart(jaxpr: ClosedJaxpr, *args: Array) -> Arrays:
     return walk(jaxpr, [*jaxpr.consts, *args], apply, lambda var: var.val)
 
 
-def _types(*args: Any, traced: _Traced, shown: Any) -> tuple[Any, Any]:
+def _types(*args: Any, traced: _Traced, **_: Any) -> tuple[Any, Any]:
     return traced.jaxpr.out_avals, traced.jaxpr.effects
 
 
-def _jvp(primals: Arrays, tangents: Any, *, traced: _Traced, shown: Any) -> tuple[Any, Any]:
+def _jvp(primals: Arrays, tangents: Any, *, traced: _Traced, **_: Any) -> tuple[Any, Any]:
     given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
     results, perturbed = traced.operation.jvp(primals, given)
     results = jax.tree.leaves(results)
@@ -189,7 +238,7 @@ def _jvp(primals: Arrays, tangents: Any, *, traced: _Traced, shown: Any) -> tupl
     return results, [*perturbed, *zeros]
 
 
-def _transpose(cotangents: Any, *args: Any, traced: _Traced, shown: Any) -> Tangents:
+def _transpose(cotangents: Any, *args: Any, traced: _Traced, **_: Any) -> Tangents:
     operation: Linear = traced.operation
     fixed, linear = args[: operation.fixed], args[operation.fixed :]
     transposed = Linear(operation.backward, operation.forward, operation.fixed)
@@ -201,12 +250,10 @@ def _transpose(cotangents: Any, *args: Any, traced: _Traced, shown: Any) -> Tang
 
 
 def _batch(
-    axis: Any, args: Arrays, dims: Any, *, traced: _Traced, shown: Any
+    axis: Any, args: Arrays, dims: Any, *, traced: _Traced, **params: Any
 ) -> tuple[Arrays, Any]:
     if all(dim is None for dim in dims):
-        return _primitive.bind(*args, traced=traced, shown=shown), [None] * len(
-            traced.jaxpr.out_avals
-        )
+        return _primitive.bind(*args, traced=traced, **params), [None] * len(traced.jaxpr.out_avals)
     _check_forward_mode(traced.jaxpr)
     args = [a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(args, dims, strict=True)]
     results = jax.tree.leaves(
@@ -218,6 +265,7 @@ def _batch(
 _primitive.def_impl(_evaluate)
 _primitive.def_effectful_abstract_eval(_types)
 mlir.register_lowering(_primitive, _lower)
+dce_rules[_primitive] = _without_dead_code
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.fancy_primitive_batchers[_primitive] = _batch

@@ -3,38 +3,51 @@
 `lax.platform_dependent` traces every branch. Here a branch may need a compiler that is missing.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.interpreters.partial_eval import dce_rules
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxcells._jax.jaxprs import opened
-from jaxcells._jax.values import PyTree, apart
+from jaxcells._jax.jaxprs import told_which_are_used
+from jaxcells._jax.values import PyTree
 
 _primitive = Primitive("jaxcells_on_platform")
 _primitive.multiple_results = True
 
 
-def over_samples(
-    choose: Callable[[tuple[str, ...]], Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]],
-    shared: PyTree,
-    samples: PyTree,
-    like: tuple[PyTree, PyTree],
-) -> tuple[PyTree, PyTree]:
-    """`choose(platforms)(shared, samples)`, which has no derivative and no rule for `vmap`.
+class Lowering(NamedTuple):
+    """What is known of a program once it is lowered."""
 
-    It returns sums over the samples, and results for each, with the shapes in `like`. Samples lie
-    along the first axis. If that is sharded, each device works on its own.
+    platforms: tuple[str, ...]
+    exported: bool
+    used: PyTree  # for each result, whether anything reads it
+
+
+def over_samples(
+    natively: Callable[[Lowering], Callable[..., PyTree] | None],
+    otherwise: Callable[..., PyTree],
+    like: Callable[..., tuple[PyTree, PyTree]],
+    shared: PyTree,
+    *samples: PyTree,
+) -> tuple[PyTree, PyTree]:
+    """`(natively(lowering) or otherwise)(shared, *samples)`, with no derivative and no `vmap`.
+
+    It returns sums over the samples, and results for each, shaped like those of `like`, and None
+    for zeros. Samples lie along the first axis. If that is sharded, each device works on its own.
     """
-    args, structure = jax.tree.flatten((shared, samples))
-    shapes, result = jax.tree.flatten(like)
+    args, structure = jax.tree.flatten((shared, *samples))
+    shapes, result = jax.tree.flatten(like(shared, *samples))
     model = jax.typeof(jax.tree.leaves(samples)[0])
     types = tuple(
         model.update(
@@ -46,21 +59,29 @@ def over_samples(
         for each in shapes
     )
 
-    def flat(platforms: tuple[str, ...]) -> Callable[..., list[Array]]:
-        function = choose(platforms)
-        return lambda *args: jax.tree.leaves(function(*jax.tree.unflatten(structure, args)))
+    def choose(lowering: Lowering) -> tuple[Callable[..., list[Array]], bool]:
+        native = natively(lowering._replace(used=jax.tree.unflatten(result, lowering.used)))
+        function = native or otherwise
 
-    counts = len(jax.tree.leaves(shared)), len(jax.tree.leaves(like[0]))
-    found = _primitive.bind(*args, choose=flat, types=types, counts=counts, shown=_witness())
-    return jax.tree.unflatten(result, found)
+        def flat(*args: Array) -> list[Array]:
+            given = jax.tree.unflatten(structure, args)
+            return jax.tree.leaves(filled(function(*given), like(*given)))
+
+        return flat, native is not None
+
+    counts = len(jax.tree.leaves(shared)), len(jax.tree.leaves(like(shared, *samples)[0]))
+    options = {"choose": choose, "types": types, "counts": counts, "native": True}
+    return jax.tree.unflatten(result, _primitive.bind(*args, **options, used=(True,) * len(types)))
 
 
-@functools.cache
-def _witness() -> tuple[Any, ...]:
-    """A jaxpr that tells JAX, before it lowers a program, that partitioning needs the devices."""
-    like = jax.ShapeDtypeStruct((1,), "float32")
-    function = _partitioned(lambda x: [x], [like], [like], 0, 0)
-    return (opened(apart(jax.make_jaxpr(function), like)),)
+def filled(results: PyTree, like: PyTree) -> PyTree:
+    """`results`, with zeros where it has None for some part of `like`."""
+
+    def one(found: PyTree, like: PyTree) -> PyTree:
+        zeros = functools.partial(jax.tree.map, lambda leaf: jnp.zeros(leaf.shape, leaf.dtype))
+        return zeros(like) if found is None else found
+
+    return jax.tree.map(one, results, like, is_leaf=lambda part: part is None)
 
 
 def _evaluate(*args: Array, **params: Any) -> Any:
@@ -69,12 +90,26 @@ def _evaluate(*args: Array, **params: Any) -> Any:
 
 
 def _lower(
-    context: Any, *args: Any, choose: Any, types: Any, counts: tuple[int, int], shown: Any
+    context: Any,
+    *args: Any,
+    choose: Callable[[Lowering], tuple[Callable[..., Any], bool]],
+    types: Any,
+    counts: tuple[int, int],
+    native: bool,  # which the operations around it read
+    used: tuple[bool, ...],
 ) -> Any:
     module = context.module_context
-    function = choose(tuple(module.platforms))
-    if getattr(module.axis_context, "num_devices", 1) > 1:
+    exported = module.lowering_parameters.for_export
+    function, is_native = choose(Lowering(tuple(module.platforms), exported, used))
+    count = getattr(module.axis_context, "num_devices", 1)
+    mesh = max((aval.sharding.mesh for aval in context.avals_in), key=lambda mesh: mesh.size)
+    if is_native and 1 < count == mesh.size <= len(devices := jax.devices(module.platforms[0])):
         function = _partitioned(function, context.avals_in, types, *counts)
+        # Partitioning asks for devices only to make a mesh of this shape, so any will do. JAX would
+        # hand over the real ones if told ahead, but would then refuse to export the scan too.
+        known = {"device_assignment": tuple(devices[:count]), "abstract_mesh": mesh}
+        axes = dataclasses.replace(module.axis_context, **known)
+        context = context.replace(module_context=module.replace(axis_context=axes))
 
     def typed(*args: Array) -> list[Array]:
         pairs = zip(function(*args), types, strict=True)
@@ -94,6 +129,9 @@ def _partitioned(
     def partition(mesh: Any, args: Any, _: Any) -> Any:
         specs: Any = (getattr(arg.sharding, "spec", ()) for arg in args[shared:])
         axes = next((spec[0] for spec in specs if len(spec) and spec[0]), None)
+        devices = math.prod(mesh.shape[name] for name in jax.tree.leaves(axes))
+        if given[shared].shape[0] % devices:  # The padding of the last shard would enter the sums.
+            axes = None
 
         def local(*args: Array) -> tuple[Array, ...]:
             results = function(*args)
@@ -127,3 +165,4 @@ def _partitioned(
 _primitive.def_impl(_evaluate)
 _primitive.def_abstract_eval(lambda *args, types, **_: types)
 mlir.register_lowering(_primitive, _lower)
+dce_rules[_primitive] = told_which_are_used

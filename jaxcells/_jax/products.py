@@ -14,7 +14,8 @@ from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 from jaxcells._jax.jaxprs import equations, is_jaxpr, opened
 from jaxcells._jax.kernel import can_mark
 from jaxcells._jax.loops import hoisted
-from jaxcells._jax.small import in_one_kernel, jaxpr_in_kernel
+from jaxcells._jax.operation import plain_jaxpr
+from jaxcells._jax.small import in_one_kernel
 from jaxcells._jax.values import PyTree
 
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
@@ -41,7 +42,7 @@ def _narrowed(value: Any, dtype: Any) -> Any:
     """A jaxpr or a parameter of an equation, rewritten. No type changes, so its holder stands."""
     if type(value) is tuple or (isinstance(value, tuple) and any(map(is_jaxpr, value))):
         return getattr(type(value), "_make", type(value))(_narrowed(item, dtype) for item in value)
-    if not is_jaxpr(value) or not any(_is_wide(e) or jaxpr_in_kernel(e) for e in equations(value)):
+    if not is_jaxpr(value) or not any(_is_wide(e) or plain_jaxpr(e) for e in equations(value)):
         return value
     if value not in _known(dtype):
         eqns = [new for eqn in opened(value).eqns for new in _equations(eqn, dtype)]
@@ -59,7 +60,7 @@ def _is_wide(eqn: Any) -> bool:
 def _equations(eqn: Any, dtype: Any) -> list[Any]:
     if _is_wide(eqn):
         return _in_place_of(eqn, _narrow_product(eqn.primitive, eqn.params, dtype))
-    if (loop := jaxpr_in_kernel(eqn)) is not None:
+    if (loop := plain_jaxpr(eqn)) is not None:
         return _called(eqn, functools.partial(in_one_kernel, jaxpr_as_fun(_narrowed(loop, dtype))))
     new = eqn.replace(params={k: _narrowed(v, dtype) for k, v in eqn.params.items()})
     if eqn.primitive.name == "scan" and new.params["jaxpr"] is not eqn.params["jaxpr"]:

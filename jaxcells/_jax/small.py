@@ -25,26 +25,23 @@ def in_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     )(*leaves)
     flat: Any = jaxpr_as_fun(traced)
     if kernel.fits(traced) and all(map(is_inexact, jax.tree.leaves(shapes))):
-        flat = _Small(flat, traced)
+        flat = _Small(flat)
     return jax.tree.unflatten(jax.tree.structure(shapes), flat(*leaves))
-
-
-def jaxpr_in_kernel(eqn: Any) -> Any:
-    """What an equation runs, if `in_one_kernel` made it; otherwise None."""
-    operation = getattr(eqn.params.get("traced"), "operation", None)
-    return operation.jaxpr if isinstance(operation, _Small) else None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Small(Operation):
     function: Callable[..., Arrays]
-    jaxpr: Any
+
+    @property
+    def plain(self) -> Callable[..., Arrays]:
+        return self.function
 
     def run(self, *args: Array) -> Arrays:
         return self.function(*args)
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Arrays]:
-        perturbed = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+        perturbed = [i for i, tangent in enumerate(tangents) if tangent is not None]
 
         def of_perturbed(args: Arrays) -> tuple[Callable[..., Arrays], tuple[Array, ...]]:
             def function(*values: Array) -> Arrays:
@@ -61,7 +58,7 @@ class _Small(Operation):
             return list(jax.vjp(function, *values)[1](list(cotangents)))
 
         linear = Linear(LinearMap(push, push), LinearMap(pull, pull), len(primals))
-        return self(*primals), linear(*primals, *perturbed.values())
+        return self(*primals), linear(*primals, *(tangents[i] for i in perturbed))
 
     def vmap(self, args: Arrays, axes: Axes) -> Arrays:
         return jax.vmap(self.function, axes)(*args)

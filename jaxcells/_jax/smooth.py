@@ -28,7 +28,7 @@ _LINEAR_ALGEBRA = """cholesky cholesky_update custom_linear_solve eig eigh geqp3
     csr_matvec csr_todense todense"""
 _COLLECTIVES = """all_gather all_gather_invariant all_gather_reduced all_to_all pbroadcast ppermute
     preduced psum psum_invariant pvary reduce_scatter unreduced_psum unreduced_reduce_scatter"""
-# A nested solve and a fused `Recurrence` are operations. A lookup's jumps are stops.
+# A nested solve is an operation. A lookup's jumps are stops.
 _OURS = """jaxcells_finite_part jaxcells_operation jaxcells_sparse jaxcells_spoilt jaxcells_times
     lookup"""
 # These change only at single points, or have no result.

@@ -1,8 +1,8 @@
 """Reading a function of vectors as the terms that it computes for each unit.
 
 Every entry of every intermediate array is followed: which term it holds, and for which unit. A
-function that moves entries about, as `split` and `concatenate` do, is no obstacle. One in which two
-units meet is refused.
+function that moves entries about, as `split` and `concatenate` do, is no obstacle. Units may meet
+in a sum over all of them, and in no other way.
 """
 
 import dataclasses
@@ -60,7 +60,10 @@ class NotUnitwise(Exception):
 
 
 class Term(NamedTuple):
-    """A function of earlier terms; or an "input", a "row" of constants, or a "number" in bits."""
+    """A function of earlier terms, or the "sum" of one over the units.
+
+    Or else an "input", a "row" of constants, or a "number" in bits.
+    """
 
     name: str
     args: tuple[int, ...]
@@ -86,13 +89,48 @@ class Terms:
         self.numbers: dict[Term, int] = {}
         self.rows: dict[bytes, int] = {}  # float32 constants with a value for each unit
 
-    def inputs(self, first: int, shape: tuple[int, ...]) -> Entries:
-        """An array whose consecutive runs of `size` entries, or whose one entry, are inputs."""
+    def copy(self) -> "Terms":
+        """The same terms, to which others can be added."""
+        other = Terms(self.size)
+        other.numbers, other.rows = dict(self.numbers), dict(self.rows)
+        return other
+
+    def inputs(self, shape: tuple[int, ...]) -> Entries:
+        """An array whose consecutive runs of `size` entries, or whose one entry, are new inputs."""
+        first = len(self.numbers)
         if (count := int(np.prod(shape))) == 1 and self.size > 1:
             return Entries(np.full(shape, self.add("input", first)), np.full(shape, ANY_UNIT))
         run, unit = np.divmod(np.arange(count).reshape(shape), self.size)
         numbers = [self.add("input", first + i) for i in range(count // self.size)]
-        return Entries(np.array(numbers)[run], unit)
+        return Entries(np.array(numbers, int)[run], unit)
+
+    def zero_where(self, flags: np.ndarray, entries: Entries) -> Entries:
+        """The same array, with 0 in some places."""
+        return Entries(np.where(flags, self._number(0), entries.term), entries.unit)
+
+    def share_of_unit(self, number: int) -> int:
+        """A term whose sum over the units is that one, which is the same for all units.
+
+        A scalar's gradient is such a sum. Left to the caller, it makes no unit wait for the others.
+        """
+        name, args = list(self.numbers)[number]
+        if name == "sum":
+            return args[0]
+        if name in ("add", "sub", "neg"):
+            return self.add(name, *map(self.share_of_unit, args))
+        if name in ("mul", "div", "select") and any(map(self._holds_sum, args)):
+            linear = {"mul": [int(self._holds_sum(args[1]))], "div": [0], "select": [1, 2]}[name]
+            return self.add(
+                name, *(self.share_of_unit(a) if i in linear else a for i, a in enumerate(args))
+            )
+        return self.add("mul", number, self._number(1 / self.size))
+
+    def _holds_sum(self, number: int) -> bool:
+        term = list(self.numbers)[number]
+        return term.name == "sum" or any(map(self._holds_sum, term.operands()))
+
+    def _number(self, value: float) -> int:
+        return self.add("number", int(np.float32(value).view(np.uint32)))
 
     def add(self, name: str, *args: int) -> int:
         """The number of a term."""
@@ -101,13 +139,9 @@ class Terms:
         term = Term(name, tuple(sorted(args)) if name in ("add", "mul") else args)
         return self.numbers.setdefault(term, len(self.numbers))
 
-    def results(self, jaxpr: AnyJaxpr, args: Sequence[Any], sums: bool = False) -> list[list[int]]:
-        """For each result of a closed jaxpr, the term of each of its runs.
-
-        With `sums`, a sum over all units stands for its terms, which the caller must add up. That
-        holds for a pullback, which is linear.
-        """
-        return [self._runs(self._lifted(out)) for out in self._call(jaxpr, args, sums)]
+    def results(self, jaxpr: AnyJaxpr, args: Sequence[Any]) -> list[list[int]]:
+        """For each result of a closed jaxpr, the term of each of its runs."""
+        return [self._runs(self._lifted(out)) for out in self._call(jaxpr, args)]
 
     def _runs(self, entries: Entries) -> list[int]:
         width = min(self.size, entries.term.size)
@@ -118,15 +152,15 @@ class Terms:
             raise NotUnitwise("has different equations for different units")
         return term[:, 0].tolist()
 
-    def _call(self, closed: AnyJaxpr, args: Sequence[Any], sums: bool) -> list[Any]:
+    def _call(self, closed: AnyJaxpr, args: Sequence[Any]) -> list[Any]:
         inputs = [*map(np.asarray, getattr(closed, "consts", ())), *args]
         graph = Graph(closed, range(len(inputs)))
-        values = evaluate(graph.nodes, inputs, functools.partial(self._compute, sums))
+        values = evaluate(graph.nodes, inputs, self._compute)
         return [values[node] for node in graph.results]
 
-    def _compute(self, sums: bool, node: Node, args: list[Any]) -> Any:
+    def _compute(self, node: Node, args: list[Any]) -> Any:
         if node.eqn:
-            results = self._apply(node.eqn, node.name, args, sums)
+            results = self._apply(node.eqn, node.name, args)
             return results if node.eqn.primitive.multiple_results else results[0]
         if node.name == "part":
             return node.compute(args)
@@ -134,7 +168,7 @@ class Terms:
             raise NotUnitwise(f"uses {'cond' if node.name == 'branch' else 'scan'}{_NO_FUNCTION}")
         return np.asarray(node.compute(args), node.aval.dtype)
 
-    def _apply(self, eqn: JaxprEqn, name: str, args: list[Any], sums: bool) -> Sequence[Any]:
+    def _apply(self, eqn: JaxprEqn, name: str, args: list[Any]) -> Sequence[Any]:
         params = eqn.params
         if eqn.effects:
             raise NotUnitwise(f"has a side effect, in {name}")
@@ -144,7 +178,7 @@ class Terms:
             x = self._lifted(args[0])
             return [self._each("exp", self._each("neg", self._each("mul", x, x)))]
         if name in CUSTOM_RULES or is_class(eqn):
-            return self._call(bodies(eqn)[0], args, sums)
+            return self._call(bodies(eqn)[0], args)
         known = all(isinstance(arg, np.ndarray) for arg in args)
         if known:
             return _moved(eqn, args) if name in _MOVES else list(map(np.asarray, bind(eqn, *args)))
@@ -155,7 +189,11 @@ class Terms:
             return self._rearranged(eqn, list(map(self._lifted, args[:count])), args[count:])
         entries = list(map(self._lifted, args))
         if name == "reduce_sum":
-            return [self._sum(entries[0], tuple(params["axes"]), sums)]
+            return [self._sum(entries[0], tuple(params["axes"]))]
+        if name == "dot_general" and _is_of_vectors(eqn):
+            (axes, _), _ = params["dimension_numbers"]
+            product = self._each("mul", *entries)
+            return [self._sum(product, tuple(axes)) if axes else product]
         given, dtype = type_of(eqn.invars[0]).dtype, type_of(eqn.outvars[0]).dtype
         return [self._elementwise(name, params, given, dtype, entries)]
 
@@ -232,17 +270,34 @@ class Terms:
         numbers = np.array([self.add(name, *column) for column in distinct.T.tolist()], int)
         return Entries(numbers[which].reshape(unit.shape), unit)
 
-    def _sum(self, entries: Entries, axes: tuple[int, ...], over_units: bool) -> Entries:
+    def _sum(self, entries: Entries, axes: tuple[int, ...]) -> Entries:
         kept = [n for axis, n in enumerate(entries.term.shape) if axis not in axes]
         term, unit = (
             np.moveaxis(part, axes, range(len(axes))).reshape(-1, *kept)
             for part in (entries.term, entries.unit)
         )
-        if over_units and not kept:
-            term = np.array(self._runs(Entries(term, unit)))
-            unit = np.full(len(term), ANY_UNIT)
-        parts = (Entries(np.asarray(t), np.asarray(u)) for t, u in zip(term, unit, strict=True))
-        return functools.reduce(functools.partial(self._each, "add"), parts)
+        if kept and ((unit == unit.max(0)) | (unit == ANY_UNIT)).all():
+            parts = (Entries(t, u) for t, u in zip(term, unit, strict=True))
+            return functools.reduce(functools.partial(self._each, "add"), parts)
+        columns = (part.reshape(len(part), -1).T for part in (term, unit))
+        sums = np.array(list(map(self._total, *columns))).reshape(-1, 2)
+        return Entries(*(part.reshape(kept) for part in sums.T))
+
+    def _total(self, term: np.ndarray, unit: np.ndarray) -> tuple[int, int]:
+        """The term and the unit of the sum of these entries."""
+        mixes = len(set(unit.tolist()) - {ANY_UNIT}) > 1
+        over_units, others = list[int](), list[int]()
+        for number, is_any in sorted(set(zip(term.tolist(), (unit == ANY_UNIT).tolist()))):  # noqa: B905
+            units = unit[(term == number) & ((unit == ANY_UNIT) == is_any)]
+            spread = mixes and not is_any
+            counts = np.bincount(units, minlength=self.size) if spread else np.array([len(units)])
+            if (counts != counts[0]).any():
+                raise NotUnitwise("sums over some of the units, and not over all")
+            times = number if counts[0] == 1 else self.add("mul", number, self._number(counts[0]))
+            (over_units if spread else others).append(times)
+        add = functools.partial(functools.reduce, functools.partial(self.add, "add"))
+        sums = [self.add("sum", add(over_units))] if mixes else []
+        return add(sums + others), ANY_UNIT if mixes else int(unit.max())
 
     def _lifted(self, value: Entries | np.ndarray) -> Entries:
         """A constant as entries: each run that is not one number becomes a row."""
@@ -261,6 +316,11 @@ class Terms:
         ]
         unit = np.where(even[:, None], ANY_UNIT, np.arange(width))
         return Entries(np.repeat(numbers, width).reshape(value.shape), unit.reshape(value.shape))
+
+
+def _is_of_vectors(eqn: JaxprEqn) -> bool:
+    """Whether a product has no matrix in it, as in `h @ h` and its derivatives."""
+    return all(type_of(var).ndim < 2 for var in (*eqn.invars, *eqn.outvars))
 
 
 def _is_gaussian(jaxpr: AnyJaxpr) -> bool:

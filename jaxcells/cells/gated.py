@@ -21,6 +21,7 @@ from jaxcells.core.checks import check_callable, check_count, check_rate, name_o
 from jaxcells.core.contents import cached_by_contents
 from jaxcells.core.description import Description
 from jaxcells.core.keywords import KEYS, Keywords
+from jaxcells.core.layer import Layer
 from jaxcells.core.mapping import key_for_each, key_for_shard, over_axes, over_samples
 from jaxcells.core.placement import cast, common_dtype, is_complex, real_dtype, widened
 from jaxcells.core.types import DType, Params, PyTree, State
@@ -36,7 +37,8 @@ class GatedCell(RNNCellBase, Cell):
     """The base of cells that are two affine maps and then a function of each unit.
 
     A subclass sets `gates`, G, and writes `update`. If that treats each unit on its own, which is
-    read from its operations, the cell has a closed-form Jacobian and can run with `fused=True`.
+    read from its operations, the cell has a closed-form Jacobian. A `Recurrence` fuses such a
+    cell, and also one whose units meet in sums over all of them.
 
     The state is `h`, or an instance of `state_type`: a NamedTuple whose first field is `h`. The
     output is `h`. The params are `weight_ih (G·H, I)`, `weight_hh (G·H, H)`, `bias_ih (G·H,)` and
@@ -149,12 +151,6 @@ class GatedCell(RNNCellBase, Cell):
         kept = jax.random.bernoulli(key, np.float32(share), self._state_shapes()["h"])
         return kept.astype(real_dtype(widened(dtype))) * (1 / (share or 1))
 
-    def _recurrent_gain(self, key: Array, x: Array) -> Array:
-        """The gains `(*batch, H)` of a call on `x` with this `sequence_key`."""
-        samples, key = x[..., 0], key_for_shard(key, x)
-        keys = key_for_each(key, samples) if samples.ndim else key
-        return over_samples(functools.partial(self._gain, dtype=common_dtype(x)), samples, keys)
-
     def _jacobian(self, params: Params, state: State, x: Array) -> UnitJacobian | None:
         return self._linearised(params, state, x, lambda weight: weight)
 
@@ -172,8 +168,9 @@ class GatedCell(RNNCellBase, Cell):
     def _linearised(
         self, params: Params, state: State, x: Array, columns: Callable[[Array], Array]
     ) -> UnitJacobian | None:
-        plain = not (self.layer_norm or self.recurrent_dropout or is_complex(x))
-        if not plain or isinstance(equations_of(self), str):
+        if self.layer_norm or self.recurrent_dropout or is_complex(x):
+            return None
+        if isinstance(equations := equations_of(self), str) or equations.has_sums:
             return None
         from_x = affine(params, "ih", x)
         # For one sample, XLA would make a transposed copy of the weights for `affine`, and that
@@ -188,14 +185,22 @@ class GatedCell(RNNCellBase, Cell):
 
 
 @cached_by_contents
-def equations_of(cell: Any) -> UnitEquations | str:
+def equations_of(cell: Layer) -> UnitEquations | str:
     """The equations of one of the cell's units, or why it has none."""
+    return read_equations(cell, lambda old, new, noise: new)
+
+
+def read_equations(
+    cell: Layer, then: Callable[[State, State, Array], State], noisy: bool = False
+) -> UnitEquations | str:
+    """The same for `then(old state, new state, noise)`. Any noise is booleans for each part."""
     if not isinstance(cell, GatedCell):
         return "it is not a GatedCell"
     if not computes_as(cell, GatedCell):
         return "it has a step or a __call__ of its own"
-    if cell.recurrent_dropout:
-        return "it has recurrent_dropout"
+
+    def update(params: Params, state: State, from_x: Array, from_h: Array, noise: Array) -> State:
+        return then(state, cell._advance(params, state, from_x, from_h), noise)
 
     def read() -> UnitEquations:
         params = jax.eval_shape(lambda: cell.init(jax.random.key(0), jnp.float32))
@@ -204,7 +209,10 @@ def equations_of(cell: Any) -> UnitEquations | str:
         rows = {params[name].shape[0] for name in _AFFINE if name in params}
         if rows != {gates * size} or jax.tree.leaves(state)[0] is not _h(state):
             raise NotUnitwise("is given other weights or another state than GatedCell makes")
-        return unit_equations(cell._advance, params, state, gates, size)
+        if any(leaf.dtype != jnp.float32 for leaf in jax.tree.leaves(params)):
+            raise NotUnitwise("is given params that are not real numbers")
+        noises = noisy * len(jax.tree.leaves(state))
+        return unit_equations(update, params, state, gates, size, noises)
 
     try:
         return apart(read)
@@ -232,9 +240,23 @@ def step_projected(
 ) -> tuple[Array, State]:
     """The rest of the step, for a batch whose params, state and `from_x` are of one precision."""
     key = _mask_key(context)
-    gain = {} if key is None else {_GAIN: cell._recurrent_gain(key, from_x)}
+    gain = None if key is None else recurrent_gain(cell, key, from_x)
+    return step_with_gain(cell, params, state, from_x, gain)
+
+
+def step_with_gain(
+    cell: GatedCell, params: Params, state: State, from_x: Array, gain: Array | None
+) -> tuple[Array, State]:
+    """The same, given the `recurrent_gain` if there is any."""
     one = functools.partial(cell._checked_rest, params)
-    return over_axes(one, from_x.ndim - 1)(state, from_x, gain)
+    return over_axes(one, from_x.ndim - 1)(state, from_x, {} if gain is None else {_GAIN: gain})
+
+
+def recurrent_gain(cell: GatedCell, key: Array, x: Array) -> Array:
+    """The gains `(*batch, H)` of a call on `x` with this `sequence_key`."""
+    samples, key = x[..., 0], key_for_shard(key, x)
+    keys = key_for_each(key, samples) if samples.ndim else key
+    return over_samples(functools.partial(cell._gain, dtype=common_dtype(x)), samples, keys)
 
 
 def _mask_key(context: dict[str, Array]) -> Array | None:

@@ -26,14 +26,16 @@ class Samples(NamedTuple):
     """What each sample has for itself.
 
     Before a step with `reset`, the state becomes `initial`. A step without `keep` holds the state
-    and outputs 0; its x is 0, and it has no reset.
+    and outputs 0; its x is finite, and it has no reset.
     """
 
     xs: Any  # (B, T, I)
     state: Array  # (B, P, H)
     initial: Array | None  # (B, P, H), exactly if there is `reset`
-    keep: Array | None  # (B, T) booleans
-    reset: Array | None  # (B, T) booleans
+    keep: Array | None = None  # (B, T) booleans
+    reset: Array | None = None  # (B, T) booleans
+    gain: Array | None = None  # (B, H), by which h is multiplied ahead of its product
+    noise: Array | None = None  # (B, T, N, H) booleans, exactly if the equations read N rows
 
 
 class Outputs(NamedTuple):
@@ -56,7 +58,10 @@ class Options(NamedTuple):
     reverse: bool
     keeps_states: bool = False
     keeps_drives: bool = False
-    wants_xs: bool = False  # whether the gradient in `xs` is needed
+    # A back end may give None for what is not wanted.
+    wants_ys: bool = True
+    wants_xs: bool = False  # their gradient
+    wants_weights: bool = True  # their gradient
 
 
 Target = Callable[[str], str]  # from a symbol of the library to its name for `jax.ffi.ffi_call`
@@ -82,5 +87,5 @@ class Backend(Protocol):
         s: Samples,
         record: Record,
         cotangents: Outputs,
-    ) -> tuple[Weights, Samples]:
-        """The gradients. Those of `keep` and `reset` are None, and of `xs` unless it is wanted."""
+    ) -> tuple[Weights | None, Samples]:
+        """The gradients. Of the samples, only `xs`, `state` and `initial` have one."""

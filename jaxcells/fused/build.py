@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,14 +15,15 @@ import jax
 import platformdirs
 
 NATIVE = Path(__file__).with_name("native")
+_NAME = "jaxcells"
 
 
 class Recipe(NamedTuple):
-    """A library to build, from a file in `native` and a generated `cell.h`."""
+    """A library to build, from files in `native` and a generated `cell.h`."""
 
     platform: str  # as `jax.ffi.register_ffi_target` names it
     command: tuple[str, ...]  # the compiler and its flags, without files
-    source: str
+    sources: tuple[str, ...]
     header: str
     machine: str  # all else that the result depends on: the compiler's version, the processor
 
@@ -43,6 +45,7 @@ class Library:
 
 
 _LOADED: dict[Recipe, Library] = {}
+_FAILED: dict[Recipe, str] = {}  # so that each program does not wait for the same failure again
 _REGISTERED: set[str] = set()  # XLA refuses a second copy of a library under the same name.
 
 
@@ -52,22 +55,31 @@ def load(recipe: Recipe, check: Callable[[Library], None]) -> Library:
     An entry is named after its recipe and its own bytes, and arrives by a rename. So processes
     that race need no lock, and a damaged entry is seen before it is loaded.
     """
+    if recipe in _FAILED:
+        raise ValueError(_FAILED[recipe])
     if recipe not in _LOADED:
-        folder = platformdirs.user_cache_path("jaxcells")
         try:
-            _LOADED.setdefault(recipe, _from_cache(folder, recipe, check))
+            _LOADED.setdefault(recipe, _from_cache(cache_folder(), recipe, check))
+        except ValueError as error:
+            _FAILED[recipe] = str(error)
+            raise
         except OSError as error:
             raise OSError(
-                f"fused=True: expected to keep kernels in {folder} and load them from there, got: "
-                f"{error}. Set XDG_CACHE_HOME to a folder that you can write, or use fused=False."
+                f"fused=True: expected to keep kernels in {platformdirs.user_cache_path(_NAME)} "
+                f"and load them from there, got: {error}. Set XDG_CACHE_HOME to a folder that you "
+                "can write, or use fused=False."
             ) from error
     return _LOADED[recipe]
+
+
+def cache_folder() -> Path:
+    """Where the libraries are kept. It is made if need be."""
+    return platformdirs.user_cache_path(_NAME, ensure_exists=True)
 
 
 def _from_cache(folder: Path, recipe: Recipe, check: Callable[[Library], None]) -> Library:
     sources = [path.read_text("utf-8") for path in sorted(NATIVE.iterdir()) if path.is_file()]
     key = _digest(repr((recipe, sources, jax.lib.__version__)).encode())
-    folder.mkdir(parents=True, exist_ok=True)
     for path in folder.glob(f"{key}-*.so"):
         if path.stem == f"{key}-{_digest(path.read_bytes())}":
             return Library(path, recipe.platform)
@@ -82,9 +94,17 @@ def _from_cache(folder: Path, recipe: Recipe, check: Callable[[Library], None]) 
 def compile_in(folder: Path, recipe: Recipe) -> Path:
     """Build the library in `folder`."""
     (folder / "cell.h").write_text(recipe.header, "utf-8")
-    result, includes = folder / "kernel.so", (folder, jax.ffi.include_dir())
-    files = *(f"-I{path}" for path in includes), str(NATIVE / recipe.source), "-o", str(result)
-    _run((*recipe.command, *files))
+    command = *recipe.command, f"-I{folder}", f"-I{jax.ffi.include_dir()}"
+    files, result = [str(NATIVE / source) for source in recipe.sources], folder / "kernel.so"
+
+    def compiled(source: str) -> str:
+        _run((*command, "-c", source, "-o", name := str(folder / f"{Path(source).stem}.o")))
+        return name
+
+    if len(files) > 1:
+        with ThreadPoolExecutor(len(files)) as threads:
+            files = list(threads.map(compiled, files))
+    _run((*command, *files, "-o", str(result)))
     return result
 
 

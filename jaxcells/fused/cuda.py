@@ -20,6 +20,7 @@ from jaxcells.fused.source import cell_header
 # Contraction could make x - x differ from 0 where x is a product. The loops call fmaf themselves.
 FLAGS = "-std=c++17", "-O3", "--fmad=false", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"
 DROPPED, RESET = 1, 2  # the bits of a step's flags
+_ONLY_ON_CPU = "fused=True: got {} in a program for cuda; expected a CPU for that. Use the default."
 
 # The kernels compute in float32, so the products around them do not round to TF32 either.
 _einsum = functools.partial(jnp.einsum, precision="highest")
@@ -27,6 +28,8 @@ _einsum = functools.partial(jnp.einsum, precision="highest")
 
 def recipe(equations: UnitEquations, size: int) -> Recipe:
     """How `nvcc` builds the library for the local GPUs."""
+    if equations.has_sums or equations.update.inputs["noise"]:
+        raise ValueError(_ONLY_ON_CPU.format("sums over the units or zoneout"))
     cards = _cards()
     architectures = sorted(set(cards.values()))
     layout = layout_for(equations, size, architectures)
@@ -39,7 +42,7 @@ def recipe(equations: UnitEquations, size: int) -> Recipe:
     return Recipe(
         "CUDA",
         (nvcc, *FLAGS, *targets, *layout.flags()),
-        "cuda.cu",
+        ("cuda.cu",),
         cell_header(equations),
         f"{output_of((nvcc, '--version'))}{sorted(cards.items())}",
     )
@@ -55,6 +58,8 @@ def forward(
     target: Target, equations: UnitEquations, options: Options, w: Weights, s: Samples
 ) -> tuple[Outputs, Record]:
     """Run the sequences."""
+    if s.gain is not None:
+        raise ValueError(_ONLY_ON_CPU.format("recurrent_dropout"))
     (batch, steps, _), (_, parts, size) = s.xs.shape, s.state.shape
     from_x = _drives(equations, w, s.xs)
     shapes = (
@@ -83,7 +88,7 @@ def backward(
     """The gradients."""
     states, drives = record
     assert states is not None
-    hs, trained = states[:, :, 0], len(equations.gradients["d_unit"])
+    hs, trained = states[:, :, 0], equations.trained_rows
     if drives is None:
         drives = _drives(equations, w, s.xs, hs)
     shapes = drives.shape, s.state.shape, s.state.shape, (len(hs), trained, hs.shape[-1])
@@ -99,7 +104,7 @@ def backward(
         jnp.pad(d_units.sum(0), ((0, len(w.units) - trained), (0, 0))),
     )
     d_xs = _einsum("btgu,gui->bti", d_from_x, w.weight_ih) if options.wants_xs else None
-    return d_weights, Samples(d_xs, d_state, None if s.initial is None else d_initial, None, None)
+    return d_weights, Samples(d_xs, d_state, None if s.initial is None else d_initial)
 
 
 def _cards() -> dict[str, int]:

@@ -79,5 +79,5 @@ def _register_limit(threads: int) -> int:
 
 def _working_registers(equations: UnitEquations) -> int:
     """An estimate of those that hold no weights. If it is too low, the kernel is only slower."""
-    values = sum(len(equations.inputs[name]) for name in ("state", "drive", "unit"))
+    values = sum(len(equations.update.inputs[name]) for name in ("state", "drive", "unit"))
     return 36 + 4 * values

@@ -1,102 +1,96 @@
 """A batch of sequences as one differentiable operation.
 
-Its value and its gradient are native calls. Every other derivative is that of the scan.
+Its value and its first derivatives are passes of a kernel. Higher derivatives are the scan's.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jaxcells._jax import operation
 from jaxcells._jax.arguments import replaced
-from jaxcells._jax.operation import Arrays, Axes, Linear, LinearMap, Operation, Tangents
-from jaxcells._jax.platforms import over_samples
-from jaxcells._jax.values import apart
-from jaxcells.cells.equations import UnitEquations
+from jaxcells._jax.operation import Arrays, Axes, Linear, LinearMap, Operation
+from jaxcells._jax.platforms import Lowering, filled, over_samples
+from jaxcells.core.memory import fits
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import Params, PyTree
-from jaxcells.fused import build, cpu, cuda
-from jaxcells.fused.backend import Backend, Options, Outputs, Record, Samples, Target, Weights
+from jaxcells.fused.backend import Outputs, Samples
+from jaxcells.fused.job import Job
+from jaxcells.fused.kernels import kernel_for
+from jaxcells.fused.passes import Backward, Forward, Pass, Shared, Tangents
 
-BACKENDS: dict[str, Backend] = {"cpu": cpu, "cuda": cuda}
-
-
-class Job(NamedTuple):
-    """The static part of running a cell."""
-
-    cell: Any
-    equations: UnitEquations
-    scan: Callable[[Params, Samples], Outputs]  # what the kernel must agree with
-    reverse: bool
-    checkpoint: bool
-    on_trial: tuple[Backend, Target] | None = None  # a new kernel, while it is being checked
+# `jacrev` goes back once for each cotangent. Below so many samples that is slower than the scan,
+# which takes all cotangents through one product.
+_FEWEST_TO_GO_BACK_IN_TURN = 8
 
 
 def run(job: Job, params: Params, samples: Samples) -> Outputs:
     """The outputs and the last state."""
-    leaves, structure = jax.tree.flatten((params, samples))
-    return _Forward(job, structure, Options(job.reverse))(*leaves)[0]
+    constants = vary(jnp.asarray(job.equations.constants), varying_axes(params))
+    return _Forward.apply(Forward(job), Shared(params, constants, {}), samples)[0]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Native(Operation):
-    """A native call. The first of its arguments' pytrees is the params; the rest is by sample."""
+    """A pass. Its arguments are the leaves of `Shared`, and then those of what samples have."""
 
-    job: Job
-    structure: Any
-    options: Options
+    which: Pass
+    structure: jax.tree_util.PyTreeDef
 
-    def call(self, name: str, params: Params, rest: PyTree, like: PyTree) -> PyTree:
-        job = self.job
+    @classmethod
+    def apply(cls, which: Pass, *args: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(args)
+        return cls(which, structure)(*leaves)
 
-        def choose(platforms: tuple[str, ...]) -> Callable[..., PyTree]:
-            backend, target = job.on_trial or _kernel(job, platforms)
-            function = functools.partial(
-                getattr(backend, name), target, job.equations, self.options
-            )
-            if name == "forward":
-                return lambda weights, rest: (None, function(weights, *rest))
-            return lambda weights, rest: function(weights, *rest)
+    def run(self, *leaves: Array) -> PyTree:
+        which: PyTree = self.which
+        shared, *own = self.structure.unflatten(leaves)
 
-        return over_samples(choose, _weights(job, params), rest, like)
+        def natively(lowering: Lowering) -> Callable[..., PyTree] | None:
+            kernel = kernel_for(which, lowering)
+            return kernel and functools.partial(which.by_kernel, kernel, lowering.used)
+
+        sums, each = over_samples(natively, which.by_scan, which.like, shared, *own)
+        return each if sums is None else (sums, each)
+
+    def jvp(self, primals: Arrays, tangents: operation.Tangents) -> tuple[PyTree, Arrays]:
+        raise AssertionError("`Linear` differentiates its other form, which is the scan's.")
 
     def vmap(self, args: Arrays, axes: Axes) -> PyTree:
+        """One call for each member."""
         own = {i: args[i] for i, axis in enumerate(axes) if axis == 0}
         return jax.lax.map(lambda own: self(*replaced(args, own)), own)
 
+    def _mapped(self, axes: Axes) -> PyTree:
+        """The arguments, with True for each leaf that is mapped."""
+        return self.structure.unflatten([axis == 0 for axis in axes])
+
+    def _with_more_samples(self, args: Arrays, axes: Axes) -> PyTree:
+        """One call on the samples of all members, unless these differ in what is shared."""
+        count, (shared, *own) = args[axes.index(0)].shape[0], self.structure.unflatten(args)
+        shared_differs, *differs = self._mapped(axes)
+        if _any(shared_differs) or count == 0:
+            return _Native.vmap(self, args, axes)
+        return _split(self.apply(self.which, shared, *_merged(own, differs, count, 0)), count, 0)
+
 
 class _Forward(_Native):
-    def run(self, *leaves: Array) -> tuple[Outputs, Record]:
-        params, samples = self.structure.unflatten(leaves)
-        (batch, steps, _), (_, parts, size) = samples.xs.shape, samples.state.shape
-
-        def each_step(*shape: int) -> Any:
-            return jax.ShapeDtypeStruct((batch, steps, *shape), jnp.float32)
-
-        record = Record(
-            each_step(parts, size) if self.options.keeps_states else None,
-            each_step(len(self.job.equations.drives), size) if self.options.keeps_drives else None,
-        )
-        like = None, (Outputs(each_step(size), samples.state), record)
-        return self.call("forward", params, (samples,), like)[1]
-
-    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[PyTree, Arrays]:
-        given = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
-        count, job = len(primals), self.job
-        wants_xs = self.structure.unflatten(range(count))[1].xs in given
-        options = Options(job.reverse, True, not job.checkpoint)
-        outputs, record = dataclasses.replace(self, options=options)(*primals)
-        kept, of_record = jax.tree.flatten(record)
+    def jvp(self, primals: Arrays, tangents: operation.Tangents) -> tuple[PyTree, Arrays]:
+        assert isinstance(self.which, Forward)
+        given = [i for i, tangent in enumerate(tangents) if tangent is not None]
+        changes = [tangents[i] for i in given]
+        job, count, recording = self.which.job, len(primals), Forward(self.which.job, True)
+        shared, samples = self.structure.unflatten(primals)
 
         def scan(fixed: Arrays) -> tuple[Callable[..., Arrays], tuple[Array, ...]]:
             def function(*values: Array) -> Arrays:
-                leaves = replaced(fixed[:count], dict(zip(given, values, strict=True)))
-                return list(job.scan(*self.structure.unflatten(leaves)))
+                return self._by_scan(
+                    *replaced(fixed[:count], dict(zip(given, values, strict=True)))
+                )
 
             return function, tuple(fixed[i] for i in given)
 
@@ -107,113 +101,97 @@ class _Forward(_Native):
             function, values = scan(fixed)
             return list(jax.vjp(function, *values)[1](list(cotangents)))
 
-        def pull_natively(fixed: Arrays, cotangents: Arrays) -> Arrays:
-            inputs = self.structure.unflatten(fixed[:count])
-            rest = jax.tree.unflatten(of_record, fixed[count:]), Outputs(*cotangents)
-            leaves, structure = jax.tree.flatten((*inputs, *rest))
-            found = _Backward(job, structure, options._replace(wants_xs=wants_xs))(*leaves)
-            gradients = self.structure.flatten_up_to(found)
-            return [gradients[i] for i in given]
+        # The scan's `jvp` keeps nothing of its steps, so it may fit where a record does not.
+        if not (job.insists or self.which.records or fits(recording.like(shared, samples))):
+            return jax.jvp(*scan(primals), tuple(changes))
 
-        linear = Linear(LinearMap(push, push), LinearMap(pull_natively, pull), count + len(kept))
-        changes = linear(*primals, *kept, *given.values())
-        return (outputs, record if self.options.keeps_states else None), changes
+        outputs, record = self.apply(recording, shared, samples)
+        fixed, of_fixed = jax.tree.flatten((shared, samples, record))
+
+        def push_natively(fixed: Arrays, changes: Arrays) -> Arrays:
+            every = replaced([None] * count, dict(zip(given, changes, strict=True)))
+            return _pushed(
+                job, *jax.tree.unflatten(of_fixed, fixed), *self.structure.unflatten(every)
+            )
+
+        def pull_natively(fixed: Arrays, cotangents: Arrays) -> Arrays:
+            args = *jax.tree.unflatten(of_fixed, fixed), Outputs(*cotangents)
+            of_params, of_samples = _Backward.apply(Backward(job), *args)
+            gradients = self.structure.flatten_up_to((Shared(of_params, None, {}), of_samples))
+            return [filled(gradients[i], fixed[i]) for i in given]
+
+        linear = Linear(LinearMap(push_natively, push), LinearMap(pull_natively, pull), len(fixed))
+        return (outputs, record if self.which.records else None), linear(*fixed, *changes)
 
     def vmap(self, args: Arrays, axes: Axes) -> PyTree:
-        shared = self.structure.children()[0].num_leaves
-        count = len(args[axes.index(0)])
-        if 0 in axes[:shared] or not count:
-            return super().vmap(args, axes)
-        samples = (
-            arg if axis == 0 else jnp.broadcast_to(arg, (count, *arg.shape))
-            for arg, axis in zip(args[shared:], axes[shared:], strict=True)
-        )
-        found = self(*args[:shared], *(jax.lax.collapse(arg, 0, 2) for arg in samples))
-        return jax.tree.map(lambda leaf: leaf.reshape(count, -1, *leaf.shape[1:]), found)
+        return self._with_more_samples(args, axes)
+
+    @property
+    def plain(self) -> Callable[..., Arrays] | None:
+        return None if self.which == Forward(self.which.job, True) else self._by_scan
+
+    def _by_scan(self, *leaves: Array) -> Arrays:
+        shared, samples = self.structure.unflatten(leaves)
+        return list(self.which.job.scan(shared.params, samples))
 
 
 class _Backward(_Native):
-    def run(self, *leaves: Array) -> tuple[Params, Samples]:
-        params, samples, *rest = self.structure.unflatten(leaves)
-        weights, pullback = jax.vjp(functools.partial(_weights, self.job), params)
-        xs = samples.xs if self.options.wants_xs else None
-        like = weights, samples._replace(xs=xs, keep=None, reset=None)
-        of_weights, of_samples = self.call("backward", params, (samples, *rest), like)
-        return pullback(of_weights)[0], of_samples
-
-    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[PyTree, Arrays]:
-        raise AssertionError("`Linear` differentiates its other form, the scan's pullback.")
+    def vmap(self, args: Arrays, axes: Axes) -> PyTree:
+        *primals, _ = self._mapped(axes)
+        batch = self.structure.unflatten(args)[1].xs.shape[0]
+        many = isinstance(batch, int) and batch >= _FEWEST_TO_GO_BACK_IN_TURN
+        if self.which.job.insists or _any(primals) or many:
+            return super().vmap(args, axes)
+        return jax.vmap(lambda *a: self.which.by_scan(*self.structure.unflatten(a)), axes)(*args)
 
 
-def _weights(job: Job, params: Params) -> Weights:
-    size, zeros = job.cell.hidden_size, jnp.zeros_like(params["weight_hh"][:, 0])
-    from_x, from_h = (params.get(name, zeros).reshape(-1, size) for name in ("bias_ih", "bias_hh"))
-    bias = [
-        sum(part[gate] for part, flag in zip((from_x, from_h), reads, strict=True) if flag)
-        for gate, *reads in job.equations.drives
-    ]
-    return Weights(
-        params["weight_ih"].reshape(len(from_x), size, -1),
-        params["weight_hh"].reshape(len(from_x), size, -1),
-        jnp.stack(bias),
-        vary(job.equations.unit_rows(params), varying_axes(params)),
+class _Tangents(_Native):
+    def vmap(self, args: Arrays, axes: Axes) -> PyTree:
+        """Members that differ only in their tangents are further directions of one call."""
+        count = args[axes.index(0)].shape[0]
+        shared, *primals, tangents = self.structure.unflatten(args)
+        of_shared, *of_primals, of_tangents = self._mapped(axes)
+        if _any((of_shared[:2], of_primals)) or count == 0:
+            return self._with_more_samples(args, axes)
+        shared = shared._replace(tangents=_merged(shared.tangents, of_shared.tangents, count, 0))
+        found = self.apply(self.which, shared, *primals, _merged(tangents, of_tangents, count, 1))
+        return _split(found, count, 1)
+
+
+def _pushed(
+    job: Job, shared: Shared, samples: Samples, record: PyTree, t_shared: Shared, t_samples: Samples
+) -> Arrays:
+    """The outputs' tangents in one direction. A tangent of None is zero."""
+    structure: PyTree = jax.tree.structure(shared.params)
+    leaves = structure.flatten_up_to(t_shared.params)
+    of_params = {i: tangent[None] for i, tangent in enumerate(leaves) if tangent is not None}
+    states = (
+        jax.tree.map(jnp.zeros_like, state) if tangent is None else tangent
+        for state, tangent in zip(samples[1:3], t_samples[1:3], strict=True)
     )
+    own = jax.tree.map(lambda tangent: tangent[:, None], Samples(t_samples.xs, *states))
+    which = Tangents(job, job.moving(shared.params, of_params, own.xs is not None))
+    found = _Tangents.apply(which, shared._replace(tangents=of_params), samples, record, own)
+    return [tangent[:, 0] for tangent in found]
 
 
-def _kernel(job: Job, platforms: tuple[str, ...]) -> tuple[Backend, Target]:
-    """The back end for the program that is being lowered, and its library."""
-    if len(platforms) > 1 or platforms[0] not in BACKENDS:
-        raise ValueError(
-            f"fused=True: got a program for {' and '.join(platforms)}; expected one for "
-            f"{' or '.join(BACKENDS)} alone. Use fused=False."
-        )
-    backend = BACKENDS[platforms[0]]
-
-    def check(target: Target) -> None:
-        apart(_compare, job._replace(on_trial=(backend, target)), platforms[0])
-
-    return backend, build.load(backend.recipe(job.equations, job.cell.hidden_size), check)
+def _any(flags: PyTree) -> bool:
+    return any(jax.tree.leaves(flags))
 
 
-def _compare(job: Job, platform: str) -> None:
-    """Require that a new kernel gives the scan's values and gradients, on a small input."""
-    try:
-        device = jax.local_devices(backend=platform)[0]
-    except RuntimeError:
-        raise ValueError(
-            f"fused=True: got a program for {platform}; expected such a device here, on which to "
-            "check the new kernel."
-        ) from None
-    rng, cell, parts = np.random.default_rng(0), job.cell, len(job.equations.next)
+def _merged(tree: PyTree, mapped: PyTree, count: int, axis: int) -> PyTree:
+    """The members of a `vmap`, one after another along an axis of theirs."""
 
-    def drawn(*shape: int) -> Any:
-        return rng.uniform(0.1, 0.9, shape).astype(np.float32)
+    def merged(leaf: Array, is_mapped: bool) -> Array:
+        leaf = leaf if is_mapped else jnp.broadcast_to(leaf, (count, *leaf.shape))
+        return jax.lax.collapse(jnp.moveaxis(leaf, 0, axis), axis, axis + 2)
 
-    size = cell.hidden_size
-    masks: Any = np.array([[[1, 1, 1], [1, 0, 1]], [[0, 1, 0], [0, 0, 1]]], bool)  # keep, reset
-    shapes = jax.eval_shape(lambda: cell.init(jax.random.key(0), jnp.float32))
-    params = jax.tree.map(lambda like: drawn(*like.shape), shapes)
-    for name in ("weight_ih", "weight_hh"):
-        params[name] = (params[name] - 0.5) / params[name].shape[1] ** 0.5
-    xs = drawn(2, 3, cell.input_size) * masks[0, ..., None]
-    inputs = params, xs, drawn(2, parts, size), drawn(2, parts, size)
-    cotangents = Outputs(drawn(2, 3, size), drawn(2, parts, size))
+    return jax.tree.map(merged, tree, mapped)
 
-    @jax.jit
-    @jax.default_matmul_precision("highest")
-    def both(inputs: PyTree) -> list[PyTree]:
-        def by(way: Callable[..., Outputs]) -> PyTree:
-            found, pullback = jax.vjp(lambda p, *s: way(p, Samples(*s, *masks)), *inputs)
-            return found, pullback(cotangents)
 
-        return [by(functools.partial(run, job)), by(job.scan)]
+def _split(tree: PyTree, count: int, axis: int) -> PyTree:
+    def split(leaf: Array) -> Array:
+        shape = *leaf.shape[:axis], count, leaf.shape[axis] // count, *leaf.shape[axis + 1 :]
+        return jnp.moveaxis(leaf.reshape(shape), axis, 0)
 
-    for got, expected in zip(
-        *map(jax.tree.leaves, jax.device_get(both(jax.device_put(inputs, device)))), strict=True
-    ):
-        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-        if not np.allclose(got, expected, 0, 1e-3 * scale, equal_nan=True):
-            raise ValueError(
-                f"fused=True: the new kernel of {cell!r} disagrees with the scan on a small input, "
-                "so it is not used. Try another compiler, or use fused=False."
-            )
+    return jax.tree.map(split, tree)

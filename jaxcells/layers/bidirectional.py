@@ -11,11 +11,11 @@ from jax import Array
 
 from jaxcells._jax.values import eagerly_if, is_traced
 from jaxcells.core.calling import checked_context, compiled, context_for
-from jaxcells.core.checks import check_choice, check_flag, name_of
+from jaxcells.core.checks import check_choice, name_of
 from jaxcells.core.description import Description
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params, State
-from jaxcells.layers.checks import check_cell, checked_sequence
+from jaxcells.layers.checks import check_cell, check_options, checked_sequence
 from jaxcells.layers.container import Container, child_context
 from jaxcells.layers.recurrence import Recurrence
 from jaxcells.layers.schedule import make_schedule, t0_for
@@ -56,14 +56,14 @@ class Bidirectional(Container):
     time_major: bool = False
     checkpoint: bool = False
     parallel: bool = False
-    fused: bool = False
+    fused: bool | None = None
 
     def __post_init__(self) -> None:
         check_cell(self, self.cell)
         if self.backward_cell is not None:
             check_cell(self, self.backward_cell)
         check_choice(self, "merge", self.merge, ("concat", "sum", "mean"))
-        check_flag(self, **self._flags)
+        check_options(self, self._flags)
         for cell in self._cells:
             Recurrence(cell, **self._flags)  # It refuses what cannot be fused.
         specs = [cell._description.input for cell in self._cells]
@@ -157,7 +157,7 @@ class Bidirectional(Container):
         )
 
     @property
-    def _flags(self) -> dict[str, bool]:
+    def _flags(self) -> dict[str, Any]:
         names = "return_sequence", "time_major", "checkpoint", "parallel", "fused"
         return {name: getattr(self, name) for name in names}
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxcells.core.checks import hint_for, name_of
+from jaxcells.core.checks import check_flag, hint_for, name_of
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import PyTree, Shape
 
@@ -26,3 +26,8 @@ def checked_sequence(owner: Any, xs: PyTree) -> Shape:
     """Require sequences that a sequence layer can read, and return their axes of batch and time."""
     axes = "T, *batch" if owner.time_major else "*batch, T"
     return owner._description.input.checked_axes(owner, xs, "xs", axes)
+
+
+def check_options(owner: object, options: dict[str, bool | None]) -> None:
+    """Require flags, of which `fused` may also be None."""
+    check_flag(owner, **{k: v for k, v in options.items() if k != "fused" or v is not None})

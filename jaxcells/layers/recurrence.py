@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells._jax.failed import failed_unless
-from jaxcells._jax.values import is_inexact
 from jaxcells.core.batch_axes import told_batch
 from jaxcells.core.calling import (
     check_given,
@@ -17,17 +16,18 @@ from jaxcells.core.calling import (
     context_for,
     sequence_key_for,
 )
-from jaxcells.core.checks import check_flag, name_of
+from jaxcells.core.checks import name_of
 from jaxcells.core.description import Description
 from jaxcells.core.layer import Component, Layer
 from jaxcells.core.placement import filled_unless, select, vary, varying_axes
 from jaxcells.core.types import DType, Params, PyTree, State
-from jaxcells.layers.checks import check_cell, checked_sequence
-from jaxcells.layers.fused import check_fusable, fused
+from jaxcells.layers.checks import check_cell, check_options, checked_sequence
+from jaxcells.layers.choice import by_fastest, by_kernel
+from jaxcells.layers.fused import check_fusable
 from jaxcells.layers.parallel.run import parallel
 from jaxcells.layers.scan import scan
 from jaxcells.layers.schedule import Plan, Schedule, make_schedule, t0_for
-from jaxcells.layers.steps import Steps, Sweep
+from jaxcells.layers.steps import Steps, Sweep, filler_like
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,8 +44,9 @@ class Recurrence(Layer):
         checkpoint: Whether a gradient recomputes the steps, to save memory.
         parallel: Whether to evaluate all steps at once, with the same result. It trades more
             arithmetic and memory for fewer rounds, so it is meant for long sequences on a GPU.
-        fused: Whether to run a `GatedCell` in one native call, and its gradient in another, with
-            the same result. It takes float32, and a C++ compiler or `nvcc` at first use.
+        fused: Whether to run each `GatedCell` in one native call, with the same result. By default
+            that is done on a CPU, in float32, where a C++ compiler works and the call is large
+            enough to repay it. True insists, on a GPU too, and False forbids.
 
     Example:
         >>> model = jc.Recurrence(jc.GRUCell(2, 4))
@@ -64,11 +65,12 @@ class Recurrence(Layer):
     time_major: bool = False
     checkpoint: bool = False
     parallel: bool = False
-    fused: bool = False
+    fused: bool | None = None
 
     def __post_init__(self) -> None:
         check_cell(self, self.cell)
-        check_flag(self, **{f.name: getattr(self, f.name) for f in dataclasses.fields(self)[1:]})
+        options = dataclasses.fields(Recurrence)[1:]
+        check_options(self, {option.name: getattr(self, option.name) for option in options})
         if self.fused:
             if self.parallel:
                 raise ValueError("Recurrence: got both fused and parallel; expected at most one.")
@@ -148,10 +150,9 @@ class Recurrence(Layer):
 
         def by_step(x: Array) -> Array:
             x = jnp.moveaxis(x, plan.time_axis, 0)
-            if schedule.keep is None:
-                return x
-            filler = self.cell._description.filler if is_inexact(x) else 0
-            return select(schedule.keep, x, jnp.full_like(x, filler))
+            return (
+                x if schedule.keep is None else select(schedule.keep, x, filler_like(self.cell, x))
+            )
 
         valid = None if schedule.valid is None else schedule.valid[None]
         own = {} if schedule.dt is None else {"dt": filled_unless(valid, schedule.dt, 0)}
@@ -160,7 +161,8 @@ class Recurrence(Layer):
 
         sweep = Sweep.of(self.cell, params, initial, context)
         steps = Steps(jax.tree.map(by_step, xs), schedule.keep, schedule.reset, own)
-        run = fused if self.fused else parallel if self.parallel else scan
+        ways = {None: by_fastest, True: by_kernel, False: scan}
+        run = parallel if self.parallel else ways[self.fused]
         with told_batch(dict(enumerate(plan.batch))):
             last, ys = run(sweep, state, steps, self.reverse, self.checkpoint)
 

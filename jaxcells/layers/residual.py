@@ -42,14 +42,16 @@ class Residual(Wrapper):
         """Return the sum, and the layer's new state."""
         context = checked_context(self.layer, context)
         y, state = super().__call__(params, state, x, **context)
+        # The sum itself takes each step of the output to stand where that of the input does.
+        aligned = dataclasses.replace(self.layer._description, stepwise=True)
+        return self._added(without_padding(x, aligned, context), y), state
+
+    def _added(self, x: PyTree, y: PyTree) -> PyTree:
         given, made = (jax.tree.map(jnp.shape, tree) for tree in (x, y))
         if given != made:
             raise ValueError(
                 f"{name_of(self)}: expected {self.layer!r} to give an output shaped like its "
                 f"input, {given}, got {made}."
             )
-        # The sum itself takes each step of the output to stand where that of the input does.
-        aligned = dataclasses.replace(self.layer._description, stepwise=True)
-        x = without_padding(x, aligned, context)
         with jax.numpy_dtype_promotion("standard"):
-            return jax.tree.map(jnp.add, x, y), state
+            return jax.tree.map(jnp.add, x, y)

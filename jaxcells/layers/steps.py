@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells._jax.values import is_inexact
 from jaxcells.cells.timed import known_valid
 from jaxcells.core.calling import split_flags
+from jaxcells.core.layer import Layer
 from jaxcells.core.placement import select
 from jaxcells.core.types import Params, PyTree, Shape, State
 
@@ -20,6 +22,15 @@ class Steps(NamedTuple):
     keep: Array | None
     reset: Array | None
     context: dict[str, Array]
+
+    def kept(self, ys: PyTree) -> PyTree:
+        """The outputs, with zeros at dropped steps."""
+        return ys if self.keep is None else select(self.keep, ys, jax.tree.map(jnp.zeros_like, ys))
+
+
+def filler_like(cell: Layer, x: Array) -> Array:
+    """What the cell is given at a dropped step, whose results are discarded."""
+    return jnp.full_like(x, cell._description.filler if is_inexact(x) else 0)
 
 
 @jax.tree_util.register_dataclass

@@ -1,6 +1,7 @@
 """Cells of one's own, and a comparison of a fused layer with the scan."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -50,6 +51,24 @@ class Awkward(jc.GatedCell):
         return Trio(jnp.tanh(fast * ramp - slow), fast, slow)
 
 
+class Normalised(jc.GatedCell):
+    """Sums over the units of every kind, with a scalar param on either side of one."""
+
+    gates = 2
+
+    def init(self, key, dtype=jnp.float32):
+        return super().init(key, dtype) | dict.fromkeys(("gain", "floor"), jnp.ones((), dtype))
+
+    def update(self, params, state, from_x, from_h):
+        drive = (from_x + from_h).reshape(2, -1) * (1 + params["gain"])
+        z, n = drive / jnp.sqrt((drive**2).mean(-1, keepdims=True) + 1 + params["floor"] ** 2)
+        return sigmoid(z) * state + jnp.tanh(n - n.mean()) / (1 + state @ state + from_h.var())
+
+
+def regularised(*sizes, **options):
+    return jc.Zoneout(jc.LSTMCell(*sizes, layer_norm=True, recurrent_dropout=0.3, **options), 0.2)
+
+
 CELLS = {"LSTM": jc.LSTMCell, "GRU": jc.GRUCell, "Janet": Janet, "Awkward": Awkward}
 
 
@@ -89,6 +108,17 @@ def value_and_gradient(layer, context):
     return lambda inputs: jax.grad(loss, has_aux=True)(inputs)[::-1]
 
 
+def tangents(layer, context, directions):
+    """A function of `(params, state, xs)`: the results' tangents in some random directions."""
+
+    def function(inputs):
+        shapes = jax.tree.map(lambda leaf: np.empty((directions, *leaf.shape)), inputs)
+        push = functools.partial(jax.jvp, lambda inputs: layer(*inputs, **context), (inputs,))
+        return jax.vmap(lambda t: push((t,))[1])(drawn(np.random.default_rng(0), shapes))
+
+    return function
+
+
 def assert_close(got, expected, tolerance=2e-5):
     assert jax.tree.structure(got) == jax.tree.structure(expected)
     for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
@@ -96,8 +126,13 @@ def assert_close(got, expected, tolerance=2e-5):
         np.testing.assert_allclose(a, b, 0, tolerance * scale, err_msg=jax.tree_util.keystr(path))
 
 
-def compare(layer, inputs, context):
-    """Require the scan's results and gradients."""
+def compare(layer, inputs, context, directions=0):
+    """Require the scan's results and gradients, and its tangents in so many directions."""
+
+    def derivatives(layer, inputs):
+        pushed = tangents(layer, context, directions)(inputs) if directions else None
+        return value_and_gradient(layer, context)(inputs), pushed
+
     layers = layer, dataclasses.replace(layer, fused=False)
-    both = quick_jit(lambda inputs: [value_and_gradient(each, context)(inputs) for each in layers])
+    both = quick_jit(lambda inputs: [derivatives(each, inputs) for each in layers])
     assert_close(*both(inputs))

@@ -19,22 +19,6 @@ from tests.fused.cells import assert_close
 CELL, XS = jc.RNNCell(2, 3), np.ones((2, 4, 2), np.float32)
 
 
-@pytest.fixture
-def new_process(monkeypatch, tmp_path):
-    """An empty cache folder. Calling this forgets what is loaded, and gives the builds so far."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    builds, compile_in = [], build.compile_in
-    monkeypatch.setattr(build, "compile_in", lambda *a: builds.append(1) or compile_in(*a))
-
-    def restart():
-        monkeypatch.setattr(build, "_LOADED", {})
-        jax.clear_caches()
-        return len(builds)
-
-    restart()
-    return restart
-
-
 def outputs(fused=True):
     return jc.Recurrence(CELL, fused=fused)(*jc.setup(jax.random.key(0), CELL), XS)
 
@@ -99,7 +83,6 @@ def test_no_name_or_value_reaches_the_source_as_text():
         return jc.GatedCell.init(self, key, dtype) | {name: jnp.ones(3, dtype)}
 
     update.__name__ = name
-    header = cell_header(
-        equations_of(type(name, (jc.GatedCell,), {"update": update, "init": init})(2, 3))
-    )
-    assert not re.search("payload|nan|inf", header) and "0x7f800000u" in header
+    equations = equations_of(type(name, (jc.GatedCell,), {"update": update, "init": init})(2, 3))
+    for header in (cell_header(equations), cpu.recipe(equations, 3).header):
+        assert not re.search("payload|nan|inf", header) and "0x7f800000u" in header

@@ -11,7 +11,7 @@ import pytest
 
 import jaxcells as jc
 from jaxcells.cells.gated import equations_of
-from jaxcells.fused import build, cuda, sequence
+from jaxcells.fused import build, cuda, kernels
 from jaxcells.fused.cuda_layout import MAX_SIZE, layout_for
 from jaxcells.testing.trial import quick_jit
 from tests.fused.cells import (
@@ -31,7 +31,7 @@ SHARED_LIMITS = {80: 163 << 10, 90: 227 << 10}
 @pytest.fixture
 def emulated(compiler, monkeypatch):
     backend = Emulated(compiler, architecture=80)
-    monkeypatch.setitem(sequence.BACKENDS, "cpu", backend)
+    monkeypatch.setitem(kernels.BACKENDS, "cpu", backend)
     jax.clear_caches()
     yield backend
     jax.clear_caches()

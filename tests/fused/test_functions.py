@@ -15,7 +15,7 @@ from jax import lax
 import jaxcells as jc
 from jaxcells._jax.terms import FUNCTIONS
 from jaxcells.cells.gated import equations_of
-from jaxcells.fused import sequence
+from jaxcells.fused import kernels
 from jaxcells.testing.trial import quick_jit
 
 BINARY = {"add", "atan2", "div", "eq", "le", "lt", "max", "min", "mul", "ne", "pow", "rem", "sub"}
@@ -88,7 +88,7 @@ def results(names, compiler):
         if compiler:
             patch.setenv("CXX", compiler)
         # The check of a new kernel takes longer than all of these tests, which replace it.
-        patch.setattr(sequence, "_compare", lambda job, platform: None)
+        patch.setattr(kernels, "_compare", lambda *_: None)
         return jax.device_get(quick_jit(run)(cell.state_type(np.zeros_like(x), *parts)))
 
 
@@ -105,7 +105,7 @@ def assert_near(got, expected, relative, absolute):
 
 
 def test_the_cells_use_every_function():
-    used = {term.name for names in GROUPS for term in equations_of(cell_of(names)).terms}
+    used = {term.name for names in GROUPS for term in equations_of(cell_of(names)).pullback.terms}
     assert used >= set(NAMES)
 
 

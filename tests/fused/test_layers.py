@@ -14,10 +14,12 @@ from jaxcells.testing.trial import quick_jit
 from tests.fused.cells import (
     CELLS,
     Janet,
+    Normalised,
     assert_close,
     compare,
     drawn,
     random_case,
+    regularised,
     value_and_gradient,
 )
 
@@ -41,7 +43,38 @@ def native_calls(text):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", CELLS)
 def test_random_sizes_masks_and_options(name, seed):
-    compare(*random_case(np.random.default_rng([seed, len(name)]), CELLS[name]))
+    directions = seed * (name in ("LSTM", "Awkward"))
+    compare(*random_case(np.random.default_rng([seed, len(name)]), CELLS[name]), directions)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "key", "size"), [(Normalised, None, 13), (regularised, 1, 21), (regularised, None, 8)]
+)
+def test_sums_over_the_units_and_random_draws(kind, key, size):
+    rng = np.random.default_rng(size)
+    layer, inputs, context = random_case(
+        rng, lambda inputs, _, **options: kind(inputs, size, **options), sizes=(3, 5, 7)
+    )
+    compare(
+        layer, inputs, context | {"key": key and jax.random.key(key)}, directions=2 * (size > 8)
+    )
+
+
+@pytest.mark.slow
+def test_a_chain_is_fused_layer_by_layer_and_its_padding_makes_no_nan():
+    def unit(x):
+        return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+
+    block = jc.Residual(jc.Chain(jc.Dropout(0.5), jc.LSTMCell(5, 5, recurrent_dropout=0.5)))
+    cell = jc.Chain(jc.LSTMCell(3, 5), unit, jc.Dense(5, 5), block)
+    layer, context = jc.Recurrence(cell, fused=True, reverse=True), {"key": jax.random.key(1)}
+    inputs = jc.setup(jax.random.key(0), layer)[0], None, XS
+    context |= {"lengths": LENGTHS, "resets": XS[..., 0] > 0.5}
+    compare(layer, inputs, context)
+    program = quick_jit(value_and_gradient(layer, context))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(program(inputs)))
+    assert native_calls(program.lower(inputs).as_text()) == 4
 
 
 @pytest.mark.slow
@@ -62,12 +95,46 @@ def test_a_gradient_is_two_native_calls_and_no_loop():
     assert native_calls(text) == 2 and "while" not in text
 
 
+@pytest.mark.slow
+def test_a_jacobian_is_two_native_calls_that_write_only_what_is_read():
+    def last(layer, state):
+        return layer(PARAMS, state, XS[0])[1]
+
+    jacobian, state = jax.jit(jax.jacfwd(last, 1), static_argnums=0), SCAN.init_state(PARAMS)
+    text = jacobian.lower(FUSED, state).as_text()
+    assert native_calls(text) == 2 and "while" not in text
+    assert "-> (tensor<0xf32>, tensor<1x10x2x5xf32>)" in text
+    assert_close(jacobian(FUSED, state), jacobian(SCAN, state))
+
+
+class Rooted(Janet):
+    """Its slope in `floor` is infinite."""
+
+    def init(self, key, dtype=jnp.float32):
+        return super().init(key, dtype) | {"floor": jnp.zeros((), dtype)}
+
+    def update(self, params, state, from_x, from_h):
+        return jnp.sqrt(params["floor"]) + super().update(params, state, from_x, from_h)
+
+
+@pytest.mark.slow
+def test_an_infinite_slope_in_what_is_held_does_no_harm():
+    params, state = jc.setup(jax.random.key(0), Rooted(3, 5))
+
+    def jacobian(fused):
+        return jax.jacfwd(lambda h: jc.Recurrence(Rooted(3, 5), fused=fused)(params, h, XS))(state)
+
+    assert_close(*quick_jit(lambda: (jacobian(True), jacobian(False)))())
+
+
 def stacked(params):
     return jax.tree.map(lambda leaf: jnp.stack([leaf, -leaf]), params)
 
 
 TRANSFORMS = {
     "jvp": lambda f: jax.jvp(f, (PARAMS, XS), (PARAMS, XS)),
+    "jacfwd": lambda f: jax.jacfwd(f, (0, 1))(PARAMS, XS),
+    "vmap of jacfwd": lambda f: jax.vmap(jax.jacfwd(f, 1), (None, 0))(PARAMS, XS),
     "hessian": lambda f: jax.hessian(lambda b: f(PARAMS | {"bias_hh": b}, XS))(PARAMS["bias_hh"]),
     "grad of grad": lambda f: jax.grad(lambda p: (jax.grad(f, 1)(p, XS) ** 2).sum())(PARAMS),
     "grad of vmap": lambda f: jax.grad(lambda p: jax.vmap(f, (None, 0))(p, XS).sum())(PARAMS),
@@ -143,7 +210,7 @@ def test_a_gradient_needs_no_more_memory_than_the_scans_and_less_with_checkpoint
         program = gradient.lower(jax.eval_shape(cell.init, jax.random.key(0))).compile()
         return program.memory_analysis().temp_size_in_bytes
 
-    assert 1.5 * memory(fused=True, checkpoint=True) < memory(fused=True) <= memory()
+    assert 1.5 * memory(fused=True, checkpoint=True) < memory(fused=True) <= memory(fused=False)
 
 
 class Stepping(jc.GRUCell):
@@ -155,7 +222,7 @@ class Stepping(jc.GRUCell):
     ("cell", "reason"),
     [
         (jc.MGUCell(3, 5), "not a GatedCell"),
-        (jc.Chain(jc.GRUCell(3, 5), jc.GRUCell(5, 5)), "not a GatedCell"),
+        (jc.Chain(jc.GRUCell(3, 5), jc.MGUCell(5, 5)), "not a GatedCell"),
         (Stepping(3, 5), "a step or a __call__ of its own"),
         (jc.LSTMCell(3, 5, proj_size=2), "one value for each unit"),
         (jc.GRUCell(3, 5, reset_after=False), "uses dot_general"),

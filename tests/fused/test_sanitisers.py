@@ -14,8 +14,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcells.fused import build, cpu, sequence
-from tests.fused.cells import CELLS, compare, random_case
+from jaxcells.fused import build, cpu, kernels
+from tests.fused.cells import CELLS, compare, random_case, regularised
 from tests.fused.emulation import Emulated
 
 pytestmark = [pytest.mark.sanitisers, pytest.mark.slow]
@@ -86,15 +86,20 @@ def calls(sanitised, monkeypatch, tmp_path_factory):
 
 
 def test_the_cpu_kernels(calls):
-    assert sequence.BACKENDS["cpu"] is cpu
+    assert kernels.BACKENDS["cpu"] is cpu
     rng = np.random.default_rng(0)
     for sizes in [(1,), (1, 2, 3), (5, 7, 13, 17), (17, 37), (31, 67)]:
-        compare(*random_case(rng, CELLS["Awkward"], sizes))
-    assert len(calls) == 10 and set(calls) == set(POOLS)
+        compare(*random_case(rng, CELLS["Awkward"], sizes), directions=min(sizes[-1], 3))
+    for directions, sizes in [(53, (2, 3)), (2, (17, 37))]:
+        layer, inputs, context = random_case(
+            rng, lambda inputs, _, **options: regularised(inputs, 21, **options), sizes
+        )
+        compare(layer, inputs, context | {"key": jax.random.key(0)}, directions)
+    assert len(calls) >= 21 and set(calls) == set(POOLS)
 
 
 def test_the_cuda_kernels_on_cpu_threads(calls, sanitised, monkeypatch):
-    monkeypatch.setitem(sequence.BACKENDS, "cpu", Emulated(sanitised[0], architecture=80))
+    monkeypatch.setitem(kernels.BACKENDS, "cpu", Emulated(sanitised[0], architecture=80))
     rng = np.random.default_rng(0)
     for kind, size in [("Awkward", 37), ("GRU", 200)]:
         cell = functools.partial(

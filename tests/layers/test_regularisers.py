@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxcells as jc
+from jaxcells.cells.gated import recurrent_gain
 from jaxcells.core.cell import computes_as
 from tests.conformance.cases import regularised
 from tests.layers.reference import Gains
@@ -56,7 +57,7 @@ def test_dropout_follows_its_equations(name, path, request):
         taken = request.getfixturevalue("as_on_a_gpu")
     params, model = drawn(cell), jc.Recurrence(cell, parallel=path == "parallel")
     ys, _ = model(params, None, XS, mask=MASK, resets=RESETS, sequence_key=KEY)
-    gains = np.asarray(cell._recurrent_gain(KEY, XS[:, 0]))
+    gains = np.asarray(recurrent_gain(cell, KEY, XS[:, 0]))
     np.testing.assert_allclose(np.unique(gains), [0, 1 / 0.6], rtol=1e-6)
     start = jax.device_get(cell.init_state(params))
     np.testing.assert_allclose(ys, by_numpy(equations, params, start, gains), atol=1e-5)
@@ -83,7 +84,7 @@ def test_a_rollout_keeps_its_mask_and_a_single_step_takes_either_key():
     ys, _ = jc.rollout(cell, params, None, x, steps=3, key=KEY)
     assert (ys == ys[:, :1]).all()
     assert (ys[0] != ys[1]).any()
-    expected = np.maximum(cell._recurrent_gain(KEY, x), 1)
+    expected = np.maximum(recurrent_gain(cell, KEY, x), 1)
     np.testing.assert_array_equal(cell(params, None, x, key=KEY)[0], expected)
     np.testing.assert_array_equal(cell(params, None, x, key=other, sequence_key=KEY)[0], expected)
     np.testing.assert_array_equal(cell(params, None, x)[0], 1)
@@ -176,7 +177,7 @@ def test_zoneout_follows_its_equations_around_dropout():
     keys = {"key": other, "sequence_key": KEY}
     ys, last = jc.Recurrence(cell)(params, None, XS, mask=MASK, resets=RESETS, **keys)
     held = jax.device_get(jax.vmap(cell._held, (0, None))(jax.random.split(other, 5), last))
-    start, gains = jax.device_get((cell.init_state(params), inner._recurrent_gain(KEY, XS[:, 0])))
+    start, gains = jax.device_get((cell.init_state(params), recurrent_gain(inner, KEY, XS[:, 0])))
     np.testing.assert_allclose(ys, by_numpy(equations, params, start, gains, held), atol=1e-5)
 
 

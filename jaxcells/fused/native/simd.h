@@ -1,14 +1,9 @@
-// The widest vector of floats that the processor has, and what needs its own instructions.
+// The widest vector of floats that the processor has, and what needs its own instructions. Those
+// are the builtins that GCC and Clang share, since <immintrin.h> alone takes 0.6 s to compile.
 #pragma once
 
 #include <stdint.h>
 #include <string.h>
-
-#if defined(__SSE2__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
 
 #define JC_INLINE inline __attribute__((always_inline))
 #define JC_UNROLL _Pragma("GCC unroll 16")
@@ -46,9 +41,9 @@ JC_INLINE Ints first_lanes(int count) {
 JC_INLINE Floats load(const float* from, int count) {
   if (count == LANES) return load(from);
 #if defined(__AVX512F__)
-  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+  return __builtin_ia32_loadups512_mask(from, Floats{}, (1u << count) - 1);
 #elif defined(__AVX__)
-  return _mm256_maskload_ps(from, (__m256i)first_lanes(count));
+  return __builtin_ia32_maskloadps256(reinterpret_cast<const Floats*>(from), first_lanes(count));
 #else
   Floats x{};
   memcpy(&x, from, count * sizeof(float));
@@ -59,50 +54,43 @@ JC_INLINE Floats load(const float* from, int count) {
 JC_INLINE void store(float* to, Floats x, int count) {
   if (count == LANES) return store(to, x);
 #if defined(__AVX512F__)
-  _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
+  __builtin_ia32_storeups512_mask(to, x, (1u << count) - 1);
 #elif defined(__AVX__)
-  _mm256_maskstore_ps(to, (__m256i)first_lanes(count), x);
+  __builtin_ia32_maskstoreps256(reinterpret_cast<Floats*>(to), first_lanes(count), x);
 #else
   memcpy(to, &x, count * sizeof(float));
 #endif
 }
 
+// Booleans as 0 and 1. Each word goes to four lanes, and each of those picks its byte.
+JC_INLINE Floats load(const bool* from, int count) {
+  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+  uint32_t words[LANES / 4] = {};
+  count == LANES ? memcpy(words, from, LANES) : memcpy(words, from, count);
+  Bits spread, bytes;
+  JC_UNROLL for (int i = 0; i < LANES; ++i) spread[i] = words[i / 4], bytes[i] = 0xffu << i % 4 * 8;
+  return (spread & bytes) != 0 ? all(1) : Floats{};
+}
+
 JC_INLINE Floats square_root(Floats x) {
-#if defined(__AVX512F__)
-  return _mm512_sqrt_ps(x);
-#elif defined(__AVX__)
-  return _mm256_sqrt_ps(x);
-#elif defined(__SSE2__)
-  return _mm_sqrt_ps(x);
-#elif defined(__aarch64__)
-  return (Floats)vsqrtq_f32((float32x4_t)x);
-#else
   for (int i = 0; i < LANES; ++i) x[i] = __builtin_sqrtf(x[i]);
   return x;
-#endif
+}
+
+// The sum of the lanes, in every lane.
+JC_INLINE Floats total(Floats x) {
+  JC_UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
+    JC_UNROLL for (int i = 0; i < half; ++i) x[i] += x[i + half];
+  }
+  return all(x[0]);
 }
 
 // A NaN stays one.
 JC_INLINE Floats clamp(Floats x, float low, float high) {
-#if defined(__AVX512F__)
-  return _mm512_min_ps(all(high), _mm512_max_ps(all(low), x));
-#elif defined(__AVX__)
-  return _mm256_min_ps(all(high), _mm256_max_ps(all(low), x));
+#if defined(__AVX__) && !defined(__AVX512F__)
+  return __builtin_ia32_minps256(all(high), __builtin_ia32_maxps256(all(low), x));
 #else
   return x < low ? all(low) : x > high ? all(high) : x;
-#endif
-}
-
-// Adding this rounds a small number to an integer, which the low bits of the sum then hold.
-constexpr float ROUNDER = 0x1.8p23f;
-
-// x 2^n, for a whole n between -250 and 250.
-JC_INLINE Floats scale(Floats x, Floats n) {
-#if defined(__AVX512F__)
-  return _mm512_scalef_ps(x, n);
-#else
-  const Ints whole = (Ints)((Bits)(n + ROUNDER) - (Bits)all(ROUNDER)), half = whole >> 1;
-  return x * (Floats)(((Bits)half + 127) << 23) * (Floats)(((Bits)(whole - half) + 127) << 23);
 #endif
 }
 

@@ -10,6 +10,7 @@ namespace jc {
 using simd::all;
 using simd::Bits;
 using simd::Floats;
+using simd::Ints;
 
 // Lane by lane, unless there is an overload below.
 #define JC_DEFINE(name, function)                                \
@@ -53,43 +54,58 @@ JC_INLINE Floats floor(Floats x) {
 
 JC_INLINE Floats ceil(Floats x) { return -floor(-x); }
 
+// 2^power, for a power from -126 to 127. 128 gives infinity.
+JC_INLINE Floats two_to(Ints power) { return (Floats)(((Bits)power + 127) << 23); }
+
+// x 2^power, for twice that range.
+JC_INLINE Floats scale(Floats x, Ints power) {
+  return x * two_to(power >> 1) * two_to(power - (power >> 1));
+}
+
 // e^x is 2^power (1 + excess).
 struct Exponential {
-  Floats power, excess;
+  Ints power;
+  Floats excess;
 };
 
 // For |x| < 170. The polynomial is that of Cephes.
 JC_INLINE Exponential exponential(Floats x) {
-  const Floats power = (x * 1.44269504f + simd::ROUNDER) - simd::ROUNDER;
+  // Adding this rounds a small number to an integer, which the low bits of the sum then hold.
+  constexpr float ROUNDER = 0x1.8p23f;
+  const Floats shifted = x * 1.44269504f + ROUNDER, power = shifted - ROUNDER;
   const Floats r = (x - power * LOG2_HIGH) - power * LOG2_LOW, square = r * r;
   const Floats high = 1.9875691500e-4f * r + 1.3981999507e-3f;
   const Floats middle = 8.3334519073e-3f * r + 4.1665795894e-2f;
   const Floats low = 1.6666665459e-1f * r + 5.0000001201e-1f;
-  return {power, ((high * square + middle) * square + low) * square + r};
+  return {(Ints)((Bits)shifted - (Bits)all(ROUNDER)),
+          ((high * square + middle) * square + low) * square + r};
 }
 
 JC_INLINE Floats exp(Floats x) {
   const auto [power, excess] = exponential(simd::clamp(x, -104, 89));
-  return simd::scale(1 + excess, power);
+  return scale(1 + excess, power);
 }
 
 JC_INLINE Floats expm1(Floats x) {
   const auto [power, excess] = exponential(simd::clamp(x, -20, 89));
-  return with_sign_of(x, simd::scale(excess + (1 - simd::scale(all(1), -power)), power));
+  return with_sign_of(x, scale(excess + (1 - scale(all(1), -power)), power));
 }
 
-JC_INLINE Floats logistic(Floats x) { return 1 / (1 + exp(-x)); }
+JC_INLINE Floats logistic(Floats x) {
+  const auto [power, excess] = exponential(simd::clamp(-x, -20, 89));
+  return 1 / ((1 + excess) * two_to(power) + 1);
+}
 
 JC_INLINE Floats tanh(Floats x) {
   const auto [power, excess] = exponential(simd::clamp(2 * abs(x), 0, 20));
-  const Floats factor = simd::scale(all(1), power), less_one = factor * excess + (factor - 1);
+  const Floats factor = two_to(power), less_one = factor * excess + (factor - 1);
   return with_sign_of(x, less_one / (less_one + 2));
 }
 
 // x is 2^power (1 + f) with 1 + f near 1, and log(1 + f) is 2 atanh(s) for s = f / (2 + f).
 JC_INLINE Floats log(Floats x) {
   const Bits root_of_half = (Bits)all(0.70710678f), shifted = (Bits)x - root_of_half;
-  const Floats power = __builtin_convertvector((simd::Ints)shifted >> 23, Floats);
+  const Floats power = __builtin_convertvector((Ints)shifted >> 23, Floats);
   const Floats f = (Floats)((shifted & 0x7fffffu) + root_of_half) - 1;
   const Floats s = f / (2 + f), z = s * s;
   const Floats series = z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7 + z * (2.f / 9))));

@@ -29,13 +29,14 @@ inline int this_core() { return -1; }
 inline void move_off(int) {}
 #endif
 
-// One loop. Whoever leaves it last deletes it, and that may be long after the call has returned.
+// One loop, whose items come in phases of equal size. An item waits for all earlier phases.
+// Whoever leaves the loop last deletes it, and that may be long after the call has returned.
 class Loop {
  public:
-  using Body = void (*)(const void* context, int64_t item);
+  using Body = void (*)(const void* context, int64_t phase, int64_t item);
 
-  Loop(int64_t count, Body body, const void* context)
-      : count_(count), body_(body), context_(context) {}
+  Loop(int64_t phases, int64_t items, Body body, const void* context)
+      : count_(phases * items), items_(items), body_(body), context_(context) {}
 
   void invite(const ffi::Call& call) {
     members_.fetch_add(1);
@@ -43,22 +44,23 @@ class Loop {
   }
 
   void work() {
-    for (int64_t item; (item = next_.fetch_add(1)) < count_;) {
-      body_(context_, item);
-      if (finished_.fetch_add(1) + 1 == count_) {
+    for (int64_t index; (index = next_.fetch_add(1)) < count_;) {
+      wait_for(index / items_);
+      body_(context_, index / items_, index % items_);
+      if ((finished_.fetch_add(1) + 1) % items_ == 0) {
         pthread_mutex_lock(&mutex_);
-        pthread_cond_signal(&all_finished_);
+        pthread_cond_broadcast(&phase_finished_);
         pthread_mutex_unlock(&mutex_);
       }
     }
   }
 
-  void wait() {
+  void wait_for(int64_t phases) {
     for (int spin = 0; spin < SPINS; ++spin) {
-      if (finished_.load() == count_) return;
+      if (finished_.load() >= phases * items_) return;
     }
     pthread_mutex_lock(&mutex_);
-    while (finished_.load() < count_) pthread_cond_wait(&all_finished_, &mutex_);
+    while (finished_.load() < phases * items_) pthread_cond_wait(&phase_finished_, &mutex_);
     pthread_mutex_unlock(&mutex_);
   }
 
@@ -70,7 +72,7 @@ class Loop {
   static constexpr int SPINS = 200000;  // about as long as it takes to sleep and be woken
 
   ~Loop() {
-    pthread_cond_destroy(&all_finished_);
+    pthread_cond_destroy(&phase_finished_);
     pthread_mutex_destroy(&mutex_);
   }
 
@@ -83,12 +85,12 @@ class Loop {
   }
 
   const int callers_core_ = this_core();
-  const int64_t count_;
+  const int64_t count_, items_;
   const Body body_;
   const void* const context_;  // alive only while an item is unfinished
   std::atomic<int64_t> next_{0}, finished_{0}, members_{1};
   pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
-  pthread_cond_t all_finished_ = PTHREAD_COND_INITIALIZER;
+  pthread_cond_t phase_finished_ = PTHREAD_COND_INITIALIZER;
 };
 
 class Pool {
@@ -101,44 +103,35 @@ class Pool {
     return count > 1 ? count : 1;
   }
 
-  // Calls `body(item)` for each item below `count`. After a failure, it does nothing.
+  // Calls `body(phase, item)` for all items of each phase in turn.
   template <class Body>
-  void for_each(int64_t count, int64_t threads, const Body& body) {
-    const Loop::Body erased = [](const void* context, int64_t item) {
-      (*static_cast<const Body*>(context))(item);
+  void for_each(int64_t phases, int64_t items, int64_t threads, const Body& body) {
+    const Loop::Body erased = [](const void* context, int64_t phase, int64_t item) {
+      (*static_cast<const Body*>(context))(phase, item);
     };
-    if (!failed_) run(count, threads < count ? threads : count, erased, &body);
+    Loop* loop = new (std::nothrow) Loop(phases, items, erased, &body);
+    if (!loop) return run_out_of_memory();
+    for (int64_t helper = 1; helper < threads && helper < items; ++helper) loop->invite(call_);
+    if (threads > 1) sched_yield();  // So that a thread woken on this core can move off it.
+    loop->work();
+    loop->wait_for(phases);
+    loop->leave();
   }
+
+  void run_out_of_memory() { failed_ = true; }
 
   // For the handler to return.
   XLA_FFI_Error* status() const {
     if (!failed_) return nullptr;
-    return call_.error("fused=True: out of memory.", XLA_FFI_Error_Code_RESOURCE_EXHAUSTED);
+    return call_.error("A fused kernel ran out of memory.", XLA_FFI_Error_Code_RESOURCE_EXHAUSTED);
   }
 
  private:
   static constexpr int64_t LEAST_WORK = 2000000;
 
-  void run(int64_t count, int64_t threads, Loop::Body body, const void* context) {
-    if (threads <= 1) {
-      for (int64_t item = 0; item < count; ++item) body(context, item);
-      return;
-    }
-    Loop* loop = new (std::nothrow) Loop(count, body, context);
-    if (!loop) {
-      failed_ = true;
-      return;
-    }
-    for (int64_t helper = 1; helper < threads; ++helper) loop->invite(call_);
-    sched_yield();  // So that a thread woken on this core can move off it.
-    loop->work();
-    loop->wait();
-    loop->leave();
-  }
-
   const ffi::Call& call_;
   const int64_t size_;
-  bool failed_ = false;
+  std::atomic<bool> failed_{false};
 };
 
 }  // namespace threads

@@ -1,7 +1,6 @@
 """Running all steps at once."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +11,12 @@ from jaxcells._jax.values import is_inexact
 from jaxcells.cells.linear import LinearCell
 from jaxcells.core.cell import Breaks, computes_as, has_sequence_form, sequence_form
 from jaxcells.core.layer import Layer
-from jaxcells.core.placement import select, widened
-from jaxcells.core.types import DType, State
-from jaxcells.layers.chain import Chain
-from jaxcells.layers.container import child_context
-from jaxcells.layers.mixed_precision import MixedPrecision
+from jaxcells.core.placement import widened
+from jaxcells.core.types import State
 from jaxcells.layers.parallel import newton
 from jaxcells.layers.parallel.affine_scan import affine_scan
 from jaxcells.layers.scan import scan
+from jaxcells.layers.series import layer_by_layer, layers_in, unwrapped
 from jaxcells.layers.steps import Steps, Sweep
 
 
@@ -27,35 +24,18 @@ def parallel(
     sweep: Sweep, state: State, steps: Steps, reverse: bool, checkpoint: bool
 ) -> tuple[State, Array]:
     """What `scan` returns."""
-    direct = _needs_no_iteration_somewhere(sweep.cell)
+    direct = any(_needs_no_iteration(cell) for cell, _ in layers_in(sweep.cell, None))
     if 0 in sweep.axes(steps) or not (direct or _is_precise(state)):
         return scan(sweep, state, steps, reverse, checkpoint)
-    run = _layer_by_layer if direct else _at_once
+    run = functools.partial(layer_by_layer, _at_once) if direct else _at_once
     ordered = functools.partial(jax.tree.map, lambda leaf: leaf[::-1] if reverse else leaf)
     last, ys = (jax.checkpoint(run) if checkpoint else run)(sweep, state, ordered(steps))
     return last, ordered(ys)
 
 
-def _layer_by_layer(sweep: Sweep, state: State, steps: Steps) -> tuple[State, Array]:
-    """Each layer of a chain takes the whole output of the one before, in the way that suits it."""
-    if (chain := _as_chain(sweep.cell)) is None:
-        return _at_once(sweep, state, steps)
-    last, ys, length = {}, steps.x, jax.tree.leaves(steps.x)[0].shape[0]
-    for index, (name, child, params, start) in enumerate(chain._parts(sweep.params, state)):
-        initial = None if sweep.initial is None else sweep.initial[name]
-        shared = child_context(child, index, dict(sweep.flags) | sweep.context)
-        own = jax.vmap(functools.partial(child_context, child, index), axis_size=length)
-        last[name], ys = _layer_by_layer(
-            Sweep.of(child, params, initial, shared),
-            start,
-            steps._replace(x=ys, context=own(steps.context)),
-        )
-    return last, ys
-
-
 def _at_once(sweep: Sweep, state: State, steps: Steps) -> tuple[State, Array]:
     """By the cell's own form; or first the state before each step, then all the steps together."""
-    cell, _ = _unwrapped(sweep.cell)
+    cell, _ = unwrapped(sweep.cell)
     if has_sequence_form(cell):
         return _by_sequence_form(sweep, state, steps)
     if not jax.tree.leaves(state):
@@ -71,21 +51,17 @@ def _at_once(sweep: Sweep, state: State, steps: Steps) -> tuple[State, Array]:
 
 
 def _by_sequence_form(sweep: Sweep, state: State, steps: Steps) -> tuple[State, Array]:
-    cell, dtype = _unwrapped(sweep.cell)
+    cell, dtype = unwrapped(sweep.cell)
     breaks = Breaks(steps.keep, steps.reset, sweep.initial)
     run = functools.partial(sequence_form, cell, sweep.params, state, steps.x, breaks)
     # Under `MixedPrecision` the state is wide already, and the cell promotes the rest to it.
     ys, last = run() if dtype is None else with_narrow_products(run, dtype)
-    if steps.keep is not None:
-        ys = select(steps.keep, ys, jax.tree.map(jnp.zeros_like, ys))
-    return last, ys
+    return last, steps.kept(ys)
 
 
-def _needs_no_iteration_somewhere(cell: Layer) -> bool:
-    """Whether it is, or is a chain that holds, a cell that is linear or has a form of its own."""
-    if (chain := _as_chain(cell)) is not None:
-        return any(map(_needs_no_iteration_somewhere, chain._children.values()))
-    cell, _ = _unwrapped(cell)
+def _needs_no_iteration(cell: Layer) -> bool:
+    """Whether it is linear or has a form of its own."""
+    cell, _ = unwrapped(cell)
     return has_sequence_form(cell) or computes_as(cell, LinearCell)
 
 
@@ -93,24 +69,6 @@ def _is_precise(state: State) -> bool:
     """An integer has no Jacobian, and 16 bits cannot tell convergence from rounding."""
     leaves = jax.tree.leaves(state)
     return all(is_inexact(leaf) and widened(leaf.dtype) == leaf.dtype for leaf in leaves)
-
-
-def _unwrapped(cell: Layer) -> tuple[Any, DType | None]:
-    """The cell inside any `MixedPrecision`, and the dtype of its products if there is one."""
-    dtype = None
-    while isinstance(cell, MixedPrecision) and type(cell).__call__ is MixedPrecision.__call__:
-        dtype, cell = cell.dtype, cell.layer
-    return cell, dtype
-
-
-def _as_chain(cell: Layer) -> Chain | None:
-    """A chain that computes what the cell does, with any `MixedPrecision` moved to its layers."""
-    chain, dtype = _unwrapped(cell)
-    if not isinstance(chain, Chain) or type(chain).__call__ is not Chain.__call__:
-        return None
-    if dtype is None:
-        return chain
-    return Chain(*(MixedPrecision(child, dtype) for child in chain._children.values()))
 
 
 def _linear_states_before(sweep: Sweep, state: Array, steps: Steps) -> Array:

@@ -22,7 +22,8 @@ class Emulated:
         self.layouts.add(layout)
         command = *self.compiler, *FLAGS, f"-I{HERE}", f"-I{build.NATIVE}", *layout.flags()
         shim = "".join((HERE / name).read_text() for name in ("cuda_runtime.h", "library.cc"))
-        return build.Recipe("cpu", command, str(HERE / "library.cc"), cell_header(equations), shim)
+        sources = (str(HERE / "library.cc"),)
+        return build.Recipe("cpu", command, sources, cell_header(equations), shim)
 
     def forward(self, target, *args):
         return cuda.forward(self._emulated(target), *args)
