@@ -20,7 +20,7 @@ def multiply_adds():
     """A call that keeps all cores busy with multiply-adds, and the operations that it makes."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     recipe = cpu.recipe(equations_of(jc.GRUCell(1, 1)), 1)._replace(
-        source=str(Path(__file__).resolve().with_name("peak.cc")),
+        sources=(str(Path(__file__).resolve().with_name("peak.cc")),),
         header=f'#include "{build.NATIVE / "simd.h"}"\n',
     )
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(cores) as pool:
@@ -34,6 +34,7 @@ def empty_cache():
 
     def unload():
         build._LOADED.clear()
+        build._FAILED.clear()
         build.output_of.cache_clear()
         equations_of.cache_clear()
 

@@ -1,7 +1,8 @@
-"""Cells over a sequence, fused and as a scan, beside Flax and PyTorch, in float32."""
+"""Cells over a sequence, by default and as a scan, beside Flax and PyTorch, in float32."""
 
 import argparse
 import functools
+import itertools
 import sys
 
 import flax.linen as nn
@@ -26,16 +27,25 @@ class Janet(jc.GatedCell):
 
 
 # Batch, T, input, hidden.
-SHAPES = ((1, 1000, 8, 32), (32, 200, 16, 64), (8, 500, 32, 128), (64, 100, 128, 256))
+SHAPES = (
+    (1, 1000, 8, 32),
+    (32, 200, 16, 64),
+    (8, 500, 32, 128),
+    (48, 120, 96, 192),
+    (64, 100, 128, 256),
+    (32, 50, 256, 512),
+)
+JACOBIAN_SHAPES = ((1, 1000, 8, 32), (32, 200, 16, 64), (1, 500, 32, 128), (1, 100, 128, 256))
 CELLS = {"LSTM": jc.LSTMCell, "GRU": jc.GRUCell, "JANET": Janet}
-PEERS_HAVE = ("LSTM", "GRU")
-# Our ways to run a cell: the options that are on, and the programs that are timed.
+FLAX_CELLS = {"LSTM": nn.OptimizedLSTMCell, "GRU": nn.GRUCell}
+# Our ways to run a cell: their options, and the programs that are timed.
 WAYS = {
-    (): ("forward", "gradient", "jvp"),
-    ("checkpoint",): ("gradient",),
-    ("fused",): ("forward", "gradient"),
-    ("fused", "checkpoint"): ("gradient",),
+    "default": ({}, ("forward", "gradient", "jvp")),
+    "checkpoint": ({"checkpoint": True}, ("gradient",)),
+    "scan": ({"fused": False}, ("forward", "gradient", "jvp")),
 }
+# There the default is the scan.
+ON_A_GPU = {"default": WAYS["default"], "fused": ({"fused": True}, ("forward", "gradient"))}
 HEADER = (
     "cell (batch, T, in, hidden)",
     "",
@@ -58,19 +68,24 @@ def programs(outputs):
     }
 
 
-def by_jaxcells(cell, **options):
-    return programs(lambda params, xs: jc.Recurrence(cell, **options)(params, None, xs)[0])
+def by_jaxcells(cell, key=None, **options):
+    layer = jc.Recurrence(cell, **options)
+    return programs(lambda params, xs: layer(params, None, xs, key=key)[0])
+
+
+def flax_layers(kind, size):
+    cell = FLAX_CELLS[kind]
+    layers = {"plain": nn.RNN(cell(size)), "unrolled": nn.RNN(cell(size), unroll=4)}
+    if kind == "LSTM":
+        layers["gate by gate"] = nn.RNN(nn.LSTMCell(size))
+    return layers
 
 
 def by_flax(kind, params):
     """Flax's ways to run this kind of cell, and its variables with the values of `params`."""
     size = params["weight_hh"].shape[1]
-    cell = nn.OptimizedLSTMCell if kind == "LSTM" else nn.GRUCell
-    layers = {"plain": nn.RNN(cell(size)), "unrolled": nn.RNN(cell(size), unroll=4)}
-    if kind == "LSTM":
-        layers["gate by gate"] = nn.RNN(nn.LSTMCell(size))
-    ways = {name: programs(layer.apply) for name, layer in layers.items()}
-    remat = nn.RNN(nn.remat(cell, prevent_cse=False)(size))
+    ways = {name: programs(layer.apply) for name, layer in flax_layers(kind, size).items()}
+    remat = nn.RNN(nn.remat(FLAX_CELLS[kind], prevent_cse=False)(size))
     ways["remat"] = {"gradient": programs(remat.apply)["gradient"]}
     return ways, {"params": {"cell": flax_variables(kind, params)["params"]}}
 
@@ -122,18 +137,19 @@ def compare(kind, shape, budget):
     device, atol = ("cuda", 5e-3) if jax.default_backend() == "gpu" else ("cpu", 1e-4)
     cell, params, xs = model(kind, shape)
     calls, memory, flax = {}, {}, {}
-    for way, tasks in WAYS.items():
-        functions = by_jaxcells(cell, **dict.fromkeys(way, True))
+    for way, (options, tasks) in (ON_A_GPU if device == "cuda" else WAYS).items():
+        functions = by_jaxcells(cell, **options)
         try:
             for task in tasks:
                 calls[way, task], memory[way, task] = compiled(functions[task], params, xs)
         except ValueError as error:
-            if "fused" not in way:
+            if way != "fused":
                 raise
-            print(f"{kind} {shape}: left out {' with '.join(way)}. {error}", file=sys.stderr)
+            print(f"{kind} {shape}: left out {way}. {error}", file=sys.stderr)
     ours = list(calls)
-    expected, slope = calls[(), "forward"](), calls[(), "gradient"]()["weight_hh"]
-    if kind in PEERS_HAVE:
+    scan = "default" if device == "cuda" else "scan"
+    expected, slope = calls[scan, "forward"](), calls[scan, "gradient"]()["weight_hh"]
+    if kind in FLAX_CELLS:
         calls |= {("torch", task): f for task, f in by_torch(kind, params, xs, device).items()}
         expected = calls["torch", "forward"]().cpu().numpy()
         slope = calls["torch", "gradient"]()[1].cpu().numpy()
@@ -148,6 +164,9 @@ def compare(kind, shape, budget):
         elif task == "gradient" and name not in flax:
             got = calls[name, task]()["weight_hh"]
             np.testing.assert_allclose(got, slope, atol=10 * atol * np.abs(slope).max())
+        elif task == "jvp" and name not in flax:
+            got, change = calls[name, task]()[1], calls[scan, task]()[1]
+            np.testing.assert_allclose(got, change, atol=10 * atol * np.abs(change).max())
 
     seconds = medians_by_library(calls, budget)
 
@@ -160,14 +179,64 @@ def compare(kind, shape, budget):
         return f"{min(sizes) / 1e6:.3g}" if sizes and task == "gradient" else ""
 
     for way, task in ours:
-        scan = [()] if way else []
         yield (
             f"{kind} {shape}",
-            ", ".join([task, *(f"`{option}`" for option in way)]),
+            f"{task}, {way}",
             timing.milliseconds(seconds[way, task]),
-            *(speed_over(names, way, task) for names in (flax, ["torch"], scan)),
+            *(speed_over(names, way, task) for names in (flax, ["torch"], {scan} - {way})),
             *(megabytes(names, task) for names in ([way], flax.keys() - {"remat"}, ["remat"])),
         )
+
+
+def jacobians(kind, shape, budget):
+    """Each sample's last state in its first, by `jacfwd`."""
+    cell, params, xs = model(kind, shape)
+    variables, first = by_flax(kind, params)[1], cell.init_state(params)
+
+    def ours(params, xs, **options):
+        last = jax.jacfwd(lambda state, x: jc.Recurrence(cell, **options)(params, state, x)[1])
+        return jax.vmap(last, (None, 0))(first, xs)
+
+    def flax(layer, variables, xs):
+        def last(state, x):
+            return layer.apply(variables, x, initial_carry=state, return_carry=True)[0]
+
+        carry = tuple(first[::-1]) if kind == "LSTM" else first
+        return jax.vmap(jax.jacfwd(last), (None, 0))(carry, xs)
+
+    layers = flax_layers(kind, cell.hidden_size)
+    calls = {
+        name: compiled(functools.partial(flax, layer), variables, xs)[0]
+        for name, layer in layers.items()
+    }
+    default, scan = (
+        compiled(functools.partial(ours, fused=fused), params, xs)[0] for fused in (None, False)
+    )
+    # Over all steps the Jacobian decays to nothing, so it is checked over five.
+    got = jax.tree.leaves(ours(params, xs[:, :5], fused=True))
+    expected = jax.tree.leaves(flax(layers["plain"], variables, xs[:, :5]))
+    np.testing.assert_allclose(got, expected[::-1], atol=1e-5)
+    seconds = timing.medians(calls | {"default": default, "scan": scan}, budget=budget)
+    others = min(map(seconds.get, calls)), seconds["scan"]
+    ratios = (f"{time / seconds['default']:.2f}×" for time in others)
+    return f"{kind} {shape}", timing.milliseconds(seconds["default"]), *ratios
+
+
+def regularised(shape, budget):
+    """The gradient of an LSTM with all three regularisers, beside that of PyTorch's plain one."""
+    _, plain, xs = model("LSTM", shape)
+    cell = jc.Zoneout(jc.LSTMCell(*shape[2:], layer_norm=True, recurrent_dropout=0.25), 0.1)
+    params, key = jc.setup(jax.random.key(0), cell)[0], jax.random.key(2)
+
+    def gradient(fused, params, xs, key):
+        return by_jaxcells(cell, key, fused=fused)["gradient"](params, xs)
+
+    calls = {("torch",): by_torch("LSTM", plain, xs, "cpu")["gradient"]}
+    for fused in (None, False):
+        calls[fused,] = compiled(functools.partial(gradient, fused), params, xs, key)[0]
+    torch_time, default, scan = medians_by_library(calls, budget).values()
+    ratios = (f"{time / default:.2f}×" for time in (scan, torch_time))
+    return f"LSTM {shape}", timing.milliseconds(default), *ratios
 
 
 def share_of_peak(kind, shape, budget):
@@ -175,7 +244,7 @@ def share_of_peak(kind, shape, budget):
     cell, params, xs = model(kind, shape)
     of_x, of_h = (2 * shape[0] * shape[1] * params[f"weight_{n}"].size for n in ("ih", "hh"))
     operations = {"forward": of_x + of_h, "gradient": 2 * of_x + 3 * of_h}
-    functions = by_jaxcells(cell, fused=True)
+    functions = by_jaxcells(cell)
     calls = {task: compiled(functions[task], params, xs)[0] for task in operations}
     with kernels.multiply_adds() as (calls["peak"], count):
         seconds = timing.medians(calls, budget=budget)
@@ -199,9 +268,9 @@ def first_use(kind):
         return timing.compile_seconds(by_jaxcells(cell, fused=fused)["gradient"], params, xs)
 
     with kernels.empty_cache() as unload:
-        new = seconds(True)
+        new = seconds(None)
         unload()
-        return kind, *(f"{time:.2f}" for time in (new, seconds(True), seconds(False)))
+        return kind, *(f"{time:.2f}" for time in (new, seconds(None), seconds(False)))
 
 
 def scaling(kind, steps, budget):
@@ -223,22 +292,33 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sequences", description=__doc__)
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
     parser.add_argument("--budget", type=float, default=6.0, help="seconds of timing a shape")
+    parser.add_argument("--shapes", type=int, default=len(SHAPES), help="only so many of them")
     options = parser.parse_args()
+    kinds, shapes, budget = options.cells, SHAPES[: options.shapes], options.budget
+
+    def show(header, rows):
+        print(timing.table(header, rows), end="\n\n", flush=True)
+
     print(timing.environment("flax", "torch"), end="\n\n")
-    rows = [
-        row for kind in options.cells for s in SHAPES for row in compare(kind, s, options.budget)
-    ]
-    print(timing.table(HEADER, rows), end="\n\n")
+    show(HEADER, (row for kind in kinds for s in shapes for row in compare(kind, s, budget)))
     if jax.default_backend() == "cpu":
-        budget = options.budget / 2
-        rows = [row for kind in options.cells for row in share_of_peak(kind, SHAPES[-1], budget)]
-        print(timing.table(("fused", "", "GFLOP/s", "peak", "share of peak"), rows), end="\n\n")
-        header = "seconds to compile a gradient", "fused, first use", "from the cache", "scan"
-        print(timing.table(header, map(first_use, options.cells)), end="\n\n")
-    rows = [scaling(kind, T, options.budget / 3) for kind in options.cells for T in (200, 1000)]
-    print(
-        timing.table(("gradient at ten times the length", "time", "memory", "compile time"), rows)
-    )
+        cases = itertools.product(sorted(FLAX_CELLS.keys() & kinds), JACOBIAN_SHAPES[: len(shapes)])
+        show(
+            ("`jacfwd` in the first state", "ms", "speed over Flax", "over the scan"),
+            (jacobians(*case, budget / 2) for case in cases),
+        )
+        show(
+            ("regularised gradient", "ms", "speed over the scan", "over PyTorch's plain LSTM"),
+            (regularised(shape, budget / 2) for shape in shapes[1:] if "LSTM" in kinds),
+        )
+        show(
+            ("kernel", "", "GFLOP/s", "peak", "share of peak"),
+            (row for shape in shapes[-3:] for row in share_of_peak(kinds[0], shape, budget / 3)),
+        )
+        header = "seconds to compile a gradient", "first use", "from the cache", "scan"
+        show(header, map(first_use, kinds))
+    header = "gradient at ten times the length", "time", "memory", "compile time"
+    show(header, (scaling(kinds[0], steps, budget / 3) for steps in (200, 1000)))
 
 
 if __name__ == "__main__":
