@@ -64,7 +64,10 @@ def programs(outputs):
     return {
         "forward": outputs,
         "gradient": jax.grad(lambda params, xs: (outputs(params, xs) ** 2).sum()),
-        "jvp": lambda params, xs: jax.jvp(lambda p: outputs(p, xs), (params,), (params,)),
+        # With the params as their own tangent, XLA would compute some products only once.
+        "jvp": lambda params, xs: jax.jvp(
+            lambda p: outputs(p, xs), (params,), (jax.tree.map(jnp.abs, params),)
+        ),
     }
 
 

@@ -84,7 +84,8 @@ def backward(
     (of_x, of_h), recomputes = _matrices(equations, w), record.drives is None
     back = _panels(of_x) if options.wants_xs else None, _panels(of_h)
     # The scratch of two rounds should be small beside the record, unless both are small.
-    length = min(steps, max(1, 16 // batch, min(_ROWS_OF_ROUND // batch, steps // 16)))
+    share = steps // (16 if recomputes else 8)
+    length = min(steps, max(1, 16 // batch, min(_ROWS_OF_ROUND // batch, share)))
     rounds, drives = (2, batch, length), len(w.bias)
 
     def for_weights(*shape: int) -> tuple[int, ...]:

@@ -12,7 +12,8 @@ class Backward : public LaterSweep {
     ROUND_X, ROUND_H, ROUND_DRIVES  // each for two rounds, which take turns
   };
 
-  static constexpr int64_t UNITS_OF_PIECE = 96;  // of one drive, in one piece of work on the weights
+  // One piece of work on the weights takes so many units of one drive.
+  static constexpr int64_t UNITS_OF_PIECE = 96;
 
   // The scratch of a group.
   struct Work {
@@ -72,7 +73,8 @@ class Backward : public LaterSweep {
     Scratch scratch;
     const Rows<float> x = scratch.take(round.rows(), columns_of_x_);
     const Rows<float> h = scratch.take(round.rows(), padded);
-    const Work work{scratch.take(samples.count, padded), scratch.take(PARTS, size), held_in(scratch)};
+    const Work work{scratch.take(samples.count, padded), scratch.take(PARTS, size),
+                    held_in(scratch)};
     if (scratch.failed) return pool.run_out_of_memory();
 
     recall(round, x, h, drives);
@@ -85,7 +87,8 @@ class Backward : public LaterSweep {
     }
     if (d_xs_) {
       multiply({x, {}, drives, back_x_, round.rows()});
-      for_each_row(round, [&](int64_t row, int64_t, int64_t at) { copy(d_xs_[at], x[row], inputs); });
+      for_each_row(round,
+                   [&](int64_t row, int64_t, int64_t at) { copy(d_xs_[at], x[row], inputs); });
     }
   }
 

@@ -85,7 +85,8 @@ class Prefetch {
   void add(Rows<T> array, int64_t first, int64_t apart, int64_t samples) {
     if (!array) return;
     const int64_t width = array.stride * sizeof(T);
-    arrays_[count_++] = {reinterpret_cast<const char*>(array[first]), width, width * apart, samples};
+    const char* row = reinterpret_cast<const char*>(array[first]);
+    arrays_[count_++] = {row, width, width * apart, samples};
     lines_ += samples * ceil_div(width, BYTES);
   }
 

@@ -18,6 +18,8 @@ constexpr int widest(int rows) { return min(4, SUMS / VECTORS_OF_PANEL / rows); 
 constexpr int64_t DEPTH_BLOCK = widest(TILE_ROWS) == 1 ? 256 : 96;
 // So many rows on the left stay in the second cache while all panels pass.
 constexpr int64_t ROW_BLOCK = 96;
+// Wide weights come from the last cache, and this far ahead they arrive in time.
+constexpr int64_t AHEAD = 32 * LINE;
 alignas(64) constexpr float ZEROS[4 * LINE] = {};
 
 template <int ROWS, int PANELS>
@@ -41,6 +43,7 @@ void multiply_tile(const Product& tile) {
         JC_UNROLL for (int j = 0; j < VECTORS; ++j) sums[i][j] += left[i * stride] * entries(j);
       }
     }
+    __builtin_prefetch(right + AHEAD);
     left += step;
   }
   const Rows<const float> start = tile.start;
