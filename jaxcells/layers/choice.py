@@ -28,6 +28,7 @@ LEAST_WORK = 8_000_000
 # With fewer steps, or samples times steps, laying out the weights costs more than the kernel saves.
 LEAST_STEPS, LEAST_ROWS = 4, 64
 LEAST_UNITS = 8  # With fewer, most of each vector is padding.
+LEAST_ENTRIES = 64  # samples times units. With fewer, XLA too runs the loop as one kernel, as fast.
 # A single sequence waits for a `vmap` if so many of it would repay the kernel.
 _LIKELY_MEMBERS = 256
 
@@ -57,7 +58,7 @@ def by_fastest(
         return plain(sweep, state, steps)
 
     among = functools.partial(_among, reverse=reverse, checkpoint=checkpoint)
-    work = max(_work(cell, length) for cell, _ in layers_in(sweep.cell, None))
+    work = max(_work(cell, 1, length) for cell, _ in layers_in(sweep.cell, None))
     if batch or jax.default_backend() != "cpu" or not 1 / _LIKELY_MEMBERS <= work < 1:
         return among(1, sweep, state, steps)
     return until_mapped(plain, among, len(jax.tree.leaves(sweep.params)), sweep, state, steps)
@@ -67,38 +68,38 @@ def _among(
     members: int, sweep: Sweep, state: State, steps: Steps, reverse: bool, checkpoint: bool
 ) -> tuple[State, PyTree]:
     """The same for one of so many members of a `vmap`."""
-    rows, keyed = members * math.prod(sweep.axes(steps)), "key" in steps.context
+    (length, *batch), keyed = sweep.axes(steps), "key" in steps.context
+    pays = functools.partial(_pays, members * math.prod(batch), length, keyed)
 
     def run(sweep: Sweep, state: State, steps: Steps) -> tuple[State, PyTree]:
-        if _pays(sweep.cell, state, rows, keyed):
+        if pays(sweep.cell, state):
             return fused(sweep, state, steps, reverse, checkpoint, insists=False)
         return _beside_kernel(sweep, state, steps, reverse, checkpoint)
 
     plain = functools.partial(scan, reverse=reverse, checkpoint=checkpoint)
     on_cpu = functools.partial(layer_by_layer, run)
-    if not (
-        any(_pays(*each, rows, keyed) for each in layers_in(sweep.cell, state)) and can_build()
-    ):
+    if not (any(pays(*each) for each in layers_in(sweep.cell, state)) and can_build()):
         return plain(sweep, state, steps)
     if jax.default_backend() == "cpu":
         return on_cpu(sweep, state, steps)
     return jax.lax.platform_dependent(sweep, state, steps, cpu=on_cpu, default=plain)
 
 
-def _work(cell: Layer, rows: int) -> float:
+def _work(cell: Layer, samples: int, length: int) -> float:
     """The work of a gated cell, as a multiple of the least that repays a kernel; otherwise 0."""
     if not isinstance(core := core_of(cell), GatedCell) or core.hidden_size < LEAST_UNITS:
         return 0
-    size = core.hidden_size  # The gates cost as much as 32 more inputs.
-    work = rows * core.gates * size * (core.input_size + size + 32)
-    return min(work / LEAST_WORK, rows / LEAST_ROWS)
+    size, rows = core.hidden_size, samples * length
+    work = rows * core.gates * size * (core.input_size + size + 32)  # The gates cost 32 inputs.
+    return min(work / LEAST_WORK, rows / LEAST_ROWS, samples * size / LEAST_ENTRIES)
 
 
-def _pays(cell: Layer, state: State, rows: int, keyed: bool) -> bool:
-    if _work(cell, rows) < 1 or any(part.dtype != jnp.float32 for part in jax.tree.leaves(state)):
+def _pays(samples: int, length: int, keyed: bool, cell: Layer, state: State) -> bool:
+    dtypes = {part.dtype for part in jax.tree.leaves(state)}
+    if _work(cell, samples, length) < 1 or dtypes != {jnp.dtype(jnp.float32)}:
         return False
     # A scan of all layers together may need room for no outputs at all.
-    outputs = jax.ShapeDtypeStruct((rows, core_of(cell).hidden_size), jnp.float32)
+    outputs = jax.ShapeDtypeStruct((samples, length, core_of(cell).hidden_size), jnp.float32)
     return fits(outputs) and not isinstance(equations_for(cell, keyed), str)
 
 
