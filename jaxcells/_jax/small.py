@@ -58,7 +58,7 @@ class _Small(Operation):
             return list(jax.vjp(function, *values)[1](list(cotangents)))
 
         linear = Linear(LinearMap(push, push), LinearMap(pull, pull), len(primals))
-        return self(*primals), linear(*primals, *(tangents[i] for i in perturbed))
+        return self(*primals), linear(*primals, *(t for t in tangents if t is not None))
 
     def vmap(self, args: Arrays, axes: Axes) -> Arrays:
         return jax.vmap(self.function, axes)(*args)

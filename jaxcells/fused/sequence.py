@@ -82,7 +82,7 @@ class _Forward(_Native):
     def jvp(self, primals: Arrays, tangents: operation.Tangents) -> tuple[PyTree, Arrays]:
         assert isinstance(self.which, Forward)
         given = [i for i, tangent in enumerate(tangents) if tangent is not None]
-        changes = [tangents[i] for i in given]
+        changes = [tangent for tangent in tangents if tangent is not None]
         job, count, recording = self.which.job, len(primals), Forward(self.which.job, True)
         shared, samples = self.structure.unflatten(primals)
 
