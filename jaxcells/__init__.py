@@ -5,6 +5,7 @@ from jaxcells.analysis.fixed_points import fixed_points
 from jaxcells.analysis.jacobian import state_jacobian
 from jaxcells.analysis.lyapunov import lyapunov_exponents
 from jaxcells.cells.antisymmetric import AntisymmetricRNNCell
+from jaxcells.cells.causal_conv import CausalConv
 from jaxcells.cells.cfc import CfCCell
 from jaxcells.cells.conv import ConvGRUCell, ConvLSTMCell
 from jaxcells.cells.cornn import CoRNNCell
@@ -40,7 +41,7 @@ from jaxcells.layers.bidirectional import Bidirectional
 from jaxcells.layers.chain import Chain
 from jaxcells.layers.dense import Dense
 from jaxcells.layers.dropout import Dropout
-from jaxcells.layers.layer_norm import LayerNorm
+from jaxcells.layers.layer_norm import LayerNorm, RMSNorm
 from jaxcells.layers.mixed_precision import MixedPrecision
 from jaxcells.layers.recurrence import Recurrence
 from jaxcells.layers.reset import reset_state
@@ -79,6 +80,7 @@ __all__ = [
     "Auto",
     "Bidirectional",
     "CDECell",
+    "CausalConv",
     "Cell",
     "CfCCell",
     "Chain",
@@ -117,6 +119,7 @@ __all__ = [
     "ODERNNCell",
     "Path",
     "PerSample",
+    "RMSNorm",
     "RNNCell",
     "Recurrence",
     "Relaxation",

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.cells.delta_rule import Drive, delta_sequence, delta_step
-from jaxcells.cells.mixer import Mixer, check_whole, draw_dt_bias, draw_layer, linear
+from jaxcells.cells.mixer import Mixer, check_whole, draw_dt_bias, linear
+from jaxcells.cells.normalisation import rms_normalised
 from jaxcells.core.checks import check_count, check_flag, check_number, name_of
+from jaxcells.core.initializers import draw_layer
 from jaxcells.core.placement import real_dtype, widened
 from jaxcells.core.serving import serialisable
 from jaxcells.core.types import DType, Params
@@ -191,8 +193,7 @@ class DeltaNetCell(Mixer):
         return jax.vmap(delta_sequence, (0, 1, None, 0), (0, 1))(memory, drives, reset, initial)
 
     def _output(self, params: Params, read: Array, u: Array, bypass: Array) -> Array:
-        scale = jax.lax.rsqrt((read**2).mean(1, keepdims=True) + float(self.norm_eps))
-        o = (params["o_norm"]["weight"].astype(read.dtype)[None] * read * scale).reshape(-1)
+        o = rms_normalised(read, params["o_norm"]["weight"], float(self.norm_eps)).reshape(-1)
         if self.use_gate:
             o *= jax.nn.silu(linear(params["g_proj"], bypass))
         return linear(params["o_proj"], o)

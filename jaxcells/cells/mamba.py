@@ -13,12 +13,12 @@ from jaxcells.cells.mixer import (
     Mixer,
     check_whole,
     draw_dt_bias,
-    draw_layer,
     from_chunks,
     in_chunks,
     linear,
 )
 from jaxcells.core.checks import check_choice, check_count, check_flag, check_number, name_of
+from jaxcells.core.initializers import draw_layer
 from jaxcells.core.placement import real_dtype, select, widened
 from jaxcells.core.serving import serialisable
 from jaxcells.core.types import DType, Params

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcells.cells.causal_conv import convolved, taps_of_sequence, taps_of_step
 from jaxcells.core.cell import Breaks, Cell
 from jaxcells.core.checks import name_of
-from jaxcells.core.initializers import draw
-from jaxcells.core.placement import cast, real_dtype, select, widened
-from jaxcells.core.types import DType, Params, PyTree, Shape, State
+from jaxcells.core.placement import at_least_float32, real_dtype, select, widened
+from jaxcells.core.types import DType, Params, PyTree, State
 
 
 class Mixer(Cell):
@@ -28,11 +28,11 @@ class Mixer(Cell):
 
     def step(self, params: Params, state: State, x: Array) -> tuple[Array, State]:
         """Return the output and the new state of one sample."""
-        past, memory = _wide(state)
+        past, memory = at_least_float32(state)
         newest, bypass = self._project(params, x)
-        u = self._convolve(params, [*past, newest])
+        taps, past = taps_of_step(past, newest)
+        u = self._convolve(params, taps)
         memory, read = self._advance(params, memory, self._drive(params, u, bypass))
-        past = jnp.concatenate([past, newest[None]])[1:]
         return self._output(params, read, u, bypass), self._state_type(past, memory)
 
     def _sequence_form(
@@ -41,10 +41,10 @@ class Mixer(Cell):
         def each_step(stage: Any, *args: PyTree) -> PyTree:
             return jax.vmap(functools.partial(stage, params))(*args)
 
-        past, memory = _wide(state)
-        first_past, first_memory = _wide(breaks.initial or (None, None))
+        past, memory = at_least_float32(state)
+        first_past, first_memory = at_least_float32(breaks.initial or (None, None))
         newest, bypass = each_step(self._project, xs)
-        taps, past = _taps(past, newest, breaks._replace(initial=first_past))
+        taps, past = taps_of_sequence(past, newest, breaks._replace(initial=first_past))
         u = each_step(self._convolve, taps)
         drives = each_step(self._drive, u, bypass)
         if breaks.keep is not None:
@@ -54,10 +54,8 @@ class Mixer(Cell):
 
     def _convolve(self, params: Params, taps: Sequence[Array]) -> Array:
         """SiLU of the short convolution, given its inputs from the oldest to the newest."""
-        if not (conv := _wide(self._conv(params))):
-            return jax.nn.silu(taps[-1])
-        terms = (weight * tap for weight, tap in zip(conv["weight"][:, 0].T, taps, strict=True))
-        return jax.nn.silu(sum(terms, conv.get("bias", 0)))
+        conv = self._conv(params)
+        return jax.nn.silu(convolved(conv, taps) if conv else taps[-1])
 
     @abstractmethod
     def _project(self, params: Params, x: Array) -> tuple[Array, Array]:
@@ -86,30 +84,6 @@ class Mixer(Cell):
         """The output of the cell."""
 
 
-def _taps(past: Array, inputs: Array, breaks: Breaks) -> tuple[list[Array], Array]:
-    """The convolution's inputs at each step, oldest first, and its past after the last step.
-
-    Each tap is what the next newer one was at the previous kept step.
-    """
-    taps, last = [inputs], list[Array]()
-    if breaks.keep is not None:  # Entry t counts the steps up to the last kept one before t.
-        counts = jnp.where(breaks.keep, jnp.arange(1, inputs.shape[0] + 1), 0)
-        previous = jnp.pad(jax.lax.cummax(counts), (1, 0))
-    for age in reversed(range(len(past))):
-        delayed = jnp.concatenate([past[age, None], taps[0]])
-        if breaks.keep is not None:
-            delayed = delayed.at[previous].get(mode="promise_in_bounds", indices_are_sorted=True)
-        tap = delayed[:-1]
-        if breaks.reset is not None:
-            tap = select(breaks.reset, breaks.initial[age, None], tap)
-        taps, last = [tap, *taps], [delayed[-1], *last]
-    return taps, jnp.stack(last) if last else past
-
-
-def _wide(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: cast(leaf, widened(leaf.dtype)), tree)
-
-
 def in_chunks(tree: PyTree, size: int) -> PyTree:
     """Each leaf `(T, ...)` as `(chunks, size, ...)`, with zeros after its end."""
 
@@ -128,15 +102,8 @@ def from_chunks(chunks: Array, length: int) -> Array:
 
 def linear(layer: Params, x: Array) -> Array:
     """`weight @ x + bias`. The product is in the weight's dtype, and is then widened."""
-    product = _wide(x.astype(layer["weight"].dtype) @ layer["weight"].T)
-    return product + _wide(layer["bias"]) if "bias" in layer else product
-
-
-def draw_layer(key: Array, shape: Shape, dtype: DType, bias: bool = False) -> dict[str, Array]:
-    """A `Linear` or a `Conv1d` with a weight of this shape, drawn as by PyTorch."""
-    keys, fan = jax.random.split(key), math.prod(shape[1:])
-    layer = {"weight": draw(keys[0], None, shape, dtype, fan)}
-    return layer | {"bias": draw(keys[1], None, shape[:1], dtype, fan)} if bias else layer
+    product = at_least_float32(x.astype(layer["weight"].dtype) @ layer["weight"].T)
+    return product + at_least_float32(layer["bias"]) if "bias" in layer else product
 
 
 def draw_dt_bias(

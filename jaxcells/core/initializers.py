@@ -35,6 +35,13 @@ def draw_gates(
     return jnp.concatenate([draw(k, i, shape, dtype, fan) for k, i in zip(keys, each, strict=True)])
 
 
+def draw_layer(key: Array, shape: Shape, dtype: DType, bias: bool = False) -> dict[str, Array]:
+    """A `Linear` or a `Conv1d` with a weight of this shape, drawn as by PyTorch."""
+    keys, fan = jax.random.split(key), math.prod(shape[1:])
+    layer = {"weight": draw(keys[0], None, shape, dtype, fan)}
+    return layer | {"bias": draw(keys[1], None, shape[:1], dtype, fan)} if bias else layer
+
+
 def with_default(init: GateInitializers, default: Initializer | None) -> GateInitializers:
     """`init`, with `default` in place of None, also inside a tuple."""
     if isinstance(init, tuple):

@@ -45,6 +45,11 @@ def cast(tree: PyTree, dtype: DType) -> PyTree:
     return jax.tree.map(one, tree)
 
 
+def at_least_float32(tree: PyTree) -> PyTree:
+    """Each floating leaf in float32 or wider."""
+    return jax.tree.map(lambda leaf: cast(leaf, widened(leaf.dtype)), tree)
+
+
 def varying_axes(tree: PyTree) -> frozenset[str]:
     """The manual mesh axes of `jax.shard_map` along which any leaf varies."""
     types = [jax.typeof(leaf).manual_axis_type for leaf in jax.tree.leaves(tree)]

@@ -16,7 +16,7 @@ from jaxcells.fused.kernels import can_build
 from jaxcells.layers.dense import Dense
 from jaxcells.layers.dropout import Dropout
 from jaxcells.layers.fused import core_of, equations_for, fused
-from jaxcells.layers.layer_norm import LayerNorm
+from jaxcells.layers.layer_norm import LayerNorm, RMSNorm
 from jaxcells.layers.scan import scan
 from jaxcells.layers.series import layer_by_layer, layers_in
 from jaxcells.layers.stateless import Function, Stateless
@@ -118,6 +118,6 @@ def _beside_kernel(
     sweep: Sweep, state: State, steps: Steps, reverse: bool, checkpoint: bool
 ) -> tuple[State, PyTree]:
     """A layer of a chain in which another is fused. Only ours are known to work under `vmap`."""
-    if type(sweep.cell) not in (Dense, Dropout, LayerNorm):
+    if type(sweep.cell) not in (Dense, Dropout, LayerNorm, RMSNorm):
         return scan(sweep, state, steps, reverse, checkpoint)
     return state, jax.vmap(lambda step: sweep.step(state, step)[1])(steps)

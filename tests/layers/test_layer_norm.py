@@ -1,4 +1,4 @@
-"""Layer normalisation against NumPy."""
+"""`LayerNorm` and `RMSNorm` against NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,10 @@ def test_values(x, tolerance):
     assert y.dtype == x.dtype
     expected = unit * params["scale"].astype(complex) + params["bias"].astype(complex)
     assert_close(np.asarray(y).astype(complex), expected, tolerance)
+    y, _ = jc.RMSNorm(4)({"scale": params["scale"]}, None, x)
+    assert y.dtype == x.dtype
+    unit = wide / np.sqrt(np.mean(np.abs(wide) ** 2, -1, keepdims=True) + 1e-5)
+    assert_close(np.asarray(y).astype(complex), unit * params["scale"].astype(complex), tolerance)
 
 
 def test_setup():

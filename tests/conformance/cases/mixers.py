@@ -20,6 +20,13 @@ def convolved(layer, window):
     return silu(np.concatenate([np.correlate(*pair) for pair in pairs]) + layer.get("bias", 0))
 
 
+def causal_conv(params, state, x):
+    window, (outputs, width, _) = np.vstack([state, x]), params["weight"].shape
+    groups = np.split(window.T, len(x) // width)
+    y = [(w * groups[o * len(groups) // outputs]).sum() for o, w in enumerate(params["weight"])]
+    return np.array(y) + params.get("bias", 0), window[1:]
+
+
 def mamba(params, state, x):
     size = params["A_log"].shape[1]
     p, z = np.split(linear(params["in_proj"], x), 2)
@@ -64,6 +71,7 @@ def deltanet(params, state, x, most_beta=1, norm_eps=1e-5):
 
 
 CASES = [
+    Case(jc.CausalConv(4, 6, 3, groups=2), causal_conv),
     Case(jc.MambaCell(2, d_state=3, d_conv=3, bias=True), mamba),
     Case(jc.DeltaNetCell(2, num_heads=2, num_v_heads=4, head_dim=2, conv_bias=True), deltanet),
 ]
