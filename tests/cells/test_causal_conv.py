@@ -33,7 +33,7 @@ def test_each_episode_is_a_conv1d_of_its_kept_steps(outputs, kernel, groups, mon
         return jax.numpy.sin(ys).sum(), (ys, last)
 
     both = quick_jit(
-        lambda args: [jax.grad(loss, has_aux=True)(args, on) for way in (False, True)]
+        lambda args: [jax.grad(loss, has_aux=True)(args, way) for way in (False, True)]
     )
     require_close(both(args), [expected] * 2, 1e-5)
 
