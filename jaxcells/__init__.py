@@ -23,6 +23,7 @@ from jaxcells.cells.mamba import MambaCell
 from jaxcells.cells.mgu import MGUCell
 from jaxcells.cells.minimal import MinGRUCell, MinLSTMCell
 from jaxcells.cells.rnn import RNNCell
+from jaxcells.cells.s5 import S5Cell
 from jaxcells.cells.xlstm import MLSTMCell, SLSTMCell
 from jaxcells.continuous.cde import CDECell
 from jaxcells.continuous.ctrnn import CTRNN
@@ -127,6 +128,7 @@ __all__ = [
     "Rodas4",
     "Rodas5P",
     "Rosenbrock23",
+    "S5Cell",
     "SLSTMCell",
     "Solution",
     "SolveError",

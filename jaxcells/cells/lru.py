@@ -8,16 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcells.cells.base import affine
-from jaxcells.cells.complex_params import as_pair, from_pair
-from jaxcells.cells.linear import LinearCell
+from jaxcells.cells.modal import ModalCell, drive, readout
 from jaxcells.core.checks import check_count, check_number, name_of
-from jaxcells.core.initializers import draw_gates, with_default
 from jaxcells.core.placement import cast, real_dtype, widened
 from jaxcells.core.types import DType, Params
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class LRUCell(LinearCell):
+class LRUCell(ModalCell):
     """The linear recurrent unit (Orvieto et al. 2023).
 
         λ = exp(−exp(ν) + i exp(θ))
@@ -53,7 +51,6 @@ class LRUCell(LinearCell):
         [0.9 0.9 0.9 0.9]
     """
 
-    use_bias: bool = False
     output_size: int | None = None
     r_min: float = 0.0
     r_max: float = 1.0
@@ -61,8 +58,6 @@ class LRUCell(LinearCell):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.gates != 1:
-            raise ValueError(f"{name_of(self)}: has no gates to override, got gates={self.gates}.")
         if self.output_size is not None:
             check_count(self, output_size=self.output_size)
         check_number(self, zero=True, r_min=self.r_min)
@@ -73,49 +68,25 @@ class LRUCell(LinearCell):
                 f"got r_min={self.r_min} and r_max={self.r_max}."
             )
 
-    def init(self, key: Array, dtype: DType = jnp.float32) -> Params:
-        """Draw the params."""
-        params = super().init(key, dtype)
-        if self.train_state:
-            params |= as_pair("hidden_state", params.pop("hidden_state"), dtype)
-        return params
-
-    def init_state(self, params: Params, x: Array | None = None) -> Array:
-        """The initial state: complex zeros, or with `train_state` the pair in `params`."""
-        if self.train_state:
-            return from_pair(params, "hidden_state")
-        return jnp.zeros(self.hidden_size, jnp.complex64)
-
     def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
         """a and b of one sample."""
         # In 16 bits a modulus near 1 would round to 1, and the state would never decay.
         params, x = cast((params, x), widened(x.dtype))
         nu, theta, gamma = (jnp.exp(params[f"{name}_log"]) for name in ("nu", "theta", "gamma"))
-        drive = affine(params, "ih_real", x) + 1j * affine(params, "ih_imag", x)
-        return jnp.exp(-nu + 1j * theta), gamma * drive
+        return jnp.exp(-nu + 1j * theta), gamma * drive(params, x)
 
     def output(self, params: Params, h: Array, x: Array) -> Array:
         """The output of one sample, given its new state."""
         params, x = cast((params, x), widened(x.dtype))
-        from_h = affine(params, "ho_real", h.real) - affine(params, "ho_imag", h.imag)
-        return from_h + affine(params, "io", x)
+        return readout(params, h) + affine(params, "io", x)
 
     def _draw(self, key: Array, dtype: DType) -> dict[str, Array]:
         inputs, size = self.input_size, self.hidden_size
         outputs, keys = self.output_size or size, iter(jax.random.split(key, 7))
-
-        def weight(shape: tuple[int, int], fan: int) -> Array:
-            init = with_default(self.init_weight, jax.nn.initializers.normal(fan**-0.5))
-            return draw_gates(next(keys), init, 1, shape, dtype, fan)
-
         params = cast(self._draw_modes(next(keys), real_dtype(widened(dtype))), dtype)
-        for part in ("real", "imag"):
-            params[f"weight_ih_{part}"] = weight((size, inputs), 2 * inputs)
-            params[f"weight_ho_{part}"] = weight((outputs, size), size)
-        params["weight_io"] = weight((outputs, inputs), inputs)
-        if self.use_bias:
-            params["bias_io"] = draw_gates(next(keys), self.init_bias, 1, (outputs,), dtype, size)
-        return params
+        params |= self._draw_maps(keys, dtype, outputs, 2 * inputs, size)
+        params["weight_io"] = self._weight(next(keys), dtype, (outputs, inputs), inputs)
+        return params | self._draw_bias(next(keys), dtype, outputs)
 
     def _draw_modes(self, key: Array, dtype: DType) -> dict[str, Array]:
         """ν, θ and γ. A modulus of 0 or 1, or a phase of 0, would make one of them infinite."""

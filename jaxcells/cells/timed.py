@@ -39,7 +39,7 @@ class TimedCell(Cell):
         return dataclasses.replace(super()._described(inner), refuses_negative_dt=True)
 
     def _call(self, params: Params, state: State, x: Array, **context: Any) -> tuple[Array, State]:
-        dt = context.get("dt")
+        dt = context.get("dt") if self._description.refuses_negative_dt else None
         valid = dt is None or dt is _VALID.get() or concrete_or_none(dt) is not None
         return (super()._call if valid else self._guarded_call)(params, state, x, **context)
 

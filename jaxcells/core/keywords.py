@@ -30,9 +30,14 @@ class Keywords:
     unless_times: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, kind: type, methods: tuple[str, ...], inner: Sequence["Keywords"]) -> "Keywords":
-        """Those of a class whose call runs through `methods` in turn, and then to `inner`."""
-        own, passes_on = _along(kind, methods)
+    def of(
+        cls, kind: type, methods: tuple[str, ...], inner: Sequence["Keywords"], leading: int = 4
+    ) -> "Keywords":
+        """Those of a class whose call runs through `methods` in turn, and then to `inner`.
+
+        They follow so many `leading` parameters: by default `(self, params, state, x)`.
+        """
+        own, passes_on = _along(kind, methods, leading)
         if not inner:
             return own
         held = functools.reduce(Keywords.joined, inner)
@@ -105,23 +110,23 @@ def keywords_of(method: Callable[..., object]) -> frozenset[str]:
 
 
 @functools.lru_cache(256)
-def _along(kind: type, methods: tuple[str, ...]) -> tuple[Keywords, bool]:
+def _along(kind: type, methods: tuple[str, ...], leading: int) -> tuple[Keywords, bool]:
     """What those methods take, and whether each of them has a `**context`."""
     named, blocked, reached = set[str](), set[str](), True
     for name in methods:
         # An override with a `**context` may pass it to `super()`, so what that names counts too.
         passed, versions = reached, [vars(b)[name] for b in kind.__mro__ if name in vars(b)]
         for method in filter(inspect.isfunction, versions):
-            names, has_rest = _parameters(method)
+            names, has_rest = _parameters(method, leading)
             if passed or not reached:
                 (named if passed else blocked).update(names)
             passed &= has_rest
-        reached &= inspect.isfunction(versions[0]) and _parameters(versions[0])[1]
+        reached &= inspect.isfunction(versions[0]) and _parameters(versions[0], leading)[1]
     return Keywords(frozenset(named), reached, frozenset(blocked - named)), reached
 
 
-def _parameters(method: Callable[..., object]) -> tuple[set[str], bool]:
-    """The names after `(self, params, state, x)`, and whether there is a `**context`."""
+def _parameters(method: Callable[..., object], leading: int) -> tuple[set[str], bool]:
+    """The names after the `leading` ones, and whether there is a `**context`."""
     all_of = list(inspect.signature(method).parameters.values())
-    later = {p.name for p in all_of[4:] if p.kind is p.POSITIONAL_OR_KEYWORD}
+    later = {p.name for p in all_of[leading:] if p.kind is p.POSITIONAL_OR_KEYWORD}
     return later | keywords_of(method), any(p.kind is p.VAR_KEYWORD for p in all_of)

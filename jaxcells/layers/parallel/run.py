@@ -11,7 +11,7 @@ from jaxcells._jax.values import is_inexact
 from jaxcells.cells.linear import LinearCell
 from jaxcells.core.cell import Breaks, computes_as, has_sequence_form, sequence_form
 from jaxcells.core.layer import Layer
-from jaxcells.core.placement import widened
+from jaxcells.core.placement import filled_unless, widened
 from jaxcells.core.types import State
 from jaxcells.layers.parallel import newton
 from jaxcells.layers.parallel.affine_scan import affine_scan
@@ -71,18 +71,21 @@ def _is_precise(state: State) -> bool:
     return all(is_inexact(leaf) and widened(leaf.dtype) == leaf.dtype for leaf in leaves)
 
 
-def _linear_states_before(sweep: Sweep, state: Array, steps: Steps) -> Array:
+def _linear_states_before(sweep: Sweep, state: State, steps: Steps) -> State:
     """A step, with its mask and its reset, is a·h + b: b is its value at 0, and a its slope."""
-
-    def coefficients(step: Steps) -> tuple[Array, Array]:
-        b, a = jax.jvp(
-            lambda h: sweep.step(h, step)[0], (jnp.zeros_like(state),), (jnp.ones_like(state),)
-        )
-        return a.astype(dtype), b.astype(dtype)
-
-    dtype = widened(state.dtype)
-    a, b = jax.vmap(coefficients)(jax.tree.map(lambda leaf: leaf[:-1], steps))
-    first = state[None].astype(dtype)
+    zeros, ones = (jax.tree.map(fill, state) for fill in (jnp.zeros_like, jnp.ones_like))
     cut = None if steps.reset is None else jnp.concatenate([steps.reset[:1], steps.reset[:-1]])
-    a, b = jnp.concatenate([jnp.zeros_like(first), a]), jnp.concatenate([first, b])
-    return affine_scan(a, b, cut).astype(state.dtype)
+
+    def value_and_slope(step: Steps) -> tuple[State, State]:
+        return jax.jvp(lambda h: sweep.step(h, step)[0], (zeros,), (ones,))
+
+    def scanned(h: Array, b: Array, a: Array) -> Array:
+        # A refused step is NaN by its b alone. In a, times a cotangent of 0, NaN would spoil the
+        # gradient of the other samples.
+        a = filled_unless(b == b, a, 1)
+        first, a, b = (part.astype(widened(h.dtype)) for part in (h[None], a, b))
+        a, b = jnp.concatenate([jnp.zeros_like(first), a]), jnp.concatenate([first, b])
+        return affine_scan(a, b, cut).astype(h.dtype)
+
+    earlier = jax.tree.map(lambda leaf: leaf[:-1], steps)
+    return jax.tree.map(scanned, state, *jax.vmap(value_and_slope)(earlier))
