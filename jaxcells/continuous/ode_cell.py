@@ -61,7 +61,7 @@ class ODECell(SolvingCell):
     ) -> tuple[Array, State]:
         """Return the output and the new state of one sample."""
         state = self._flow(FieldFunction(self.field, x, context), state, dt, params)
-        return hidden_of(state), state
+        return hidden_of(self.field, state), state
 
     def _described(self, inner: list[Description]) -> Description:
         return dataclasses.replace(super()._described(inner), needs_t0=True)

@@ -95,19 +95,20 @@ class ODERNNCell(SolvingCell):
         context = child_context(self.cell, 1, context | {"dt": dt})
 
         def flow(state: State) -> State:
-            return with_hidden(state, self._flow(f, hidden_of(state), dt, params.get("drift", {})))
+            h = self._flow(f, hidden_of(self.cell, state), dt, params.get("drift", {}))
+            return with_hidden(self.cell, state, h)
 
         def update(state: State) -> tuple[Array, State]:
             # A failed solve's NaN goes round the cell, or it would reach the weights' gradient.
-            ok = _is_sound(state)
+            ok = _is_sound(self.cell, state)
             result = self.cell(params.get("cell", {}), filled_unless(ok, state, 0), x, **context)
             return failed_unless(ok, result, own=state)
 
         if not self.update_first:
             return update(flow(state))
         state = flow(update(state)[1])
-        state = failed_unless(_is_sound(state), state)
-        return hidden_of(state), state
+        state = failed_unless(_is_sound(self.cell, state), state)
+        return hidden_of(self.cell, state), state
 
     @property
     def _drift(self) -> Layer:
@@ -123,5 +124,5 @@ class ODERNNCell(SolvingCell):
         return dataclasses.replace(usual, keywords=usual.keywords.changed(add=own_time))
 
 
-def _is_sound(state: State) -> Array:
-    return ~jnp.isnan(hidden_of(state)).any()
+def _is_sound(cell: Layer, state: State) -> Array:
+    return ~jnp.isnan(hidden_of(cell, state)).any()

@@ -142,7 +142,8 @@ def check_params(owner: object, params: PyTree, expected: dict[str, Shape]) -> N
     given = leaf_shapes(params)
     if given.keys() != expected.keys():
         raise ValueError(
-            f"{name_of(owner)}: expected params {sorted(expected)}, got {sorted(given)}. "
+            f"{name_of(owner)}: expected params {sorted(expected)}, got {sorted(given)}: missing "
+            f"{sorted(expected.keys() - given)}, unexpected {sorted(given.keys() - expected)}. "
             "The order of arguments is (params, state, x)."
         )
     for name, shape in expected.items():

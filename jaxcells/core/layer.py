@@ -89,7 +89,7 @@ class Component(ABC):
         )
 
     def _check_params(self, params: Params) -> None:
-        check_params(self, params, _param_shapes(self))
+        check_params(self, params, param_shapes(self))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: packed(value) for name, value in vars(self).items()}
@@ -193,7 +193,8 @@ def components(component: Component) -> Iterator[Component]:
 def filled_in(state: State, initial: State) -> State:
     """A container's state, with the parts that were left as None taken from `initial`."""
     if isinstance(state, dict) and isinstance(initial, dict):
-        return state | {name: filled_in(state.get(name), part) for name, part in initial.items()}
+        held = {name: part for name, part in state.items() if jax.tree.leaves(part)}
+        return held | {name: filled_in(state.get(name), part) for name, part in initial.items()}
     return initial if state is None else state
 
 
@@ -239,7 +240,8 @@ def _start_without_input(layer: Component, params: Params) -> State:
 
 
 @cached_by_contents
-def _param_shapes(component: Component) -> dict[str, Shape]:
+def param_shapes(component: Component) -> dict[str, Shape]:
+    """The shape of each param, by its path."""
     return leaf_shapes(jax.eval_shape(lambda: component.init(jax.random.key(0), jnp.float32)))
 
 

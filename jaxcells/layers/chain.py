@@ -16,7 +16,7 @@ from jaxcells.layers.container import Container, child_context
 from jaxcells.layers.padding import without_padding
 from jaxcells.layers.stateless import as_layer, check_layer
 
-_PREFIX = "layer_"
+PREFIX = "layer_"  # of the key of a layer that has no name
 
 
 @dataclasses.dataclass(frozen=True, repr=False, init=False)
@@ -24,12 +24,14 @@ class Chain(Container):
     """Each layer's output is the next one's input.
 
     A chain of cells is a cell, and a chain of `Recurrence`s is a deep RNN. The params and the state
-    are dicts with the keys `layer_0`, `layer_1`, … Each keyword of a call goes to the layers that
-    take it. Given `lengths` or `mask`, the padding is also cleared for the layers ahead of a
-    sequence layer, so that NaN there reaches no gradient.
+    are dicts whose keys are the layers' names, or else `layer_0`, `layer_1`, … Each keyword of a
+    call goes to the layers that take it. Given `lengths` or `mask`, the padding is also cleared for
+    the layers ahead of a sequence layer, so that NaN there reaches no gradient.
 
     Args:
         *layers: Layers, or plain functions such as `jax.nn.relu`.
+        **named: The same by name, in the order given. A checkpoint then still fits when a layer
+            without params or state, such as a `Dropout`, is added or removed.
 
     Example:
         >>> encoder = jc.Recurrence(jc.GRUCell(2, 4), return_sequence=False)
@@ -38,16 +40,34 @@ class Chain(Container):
         >>> probabilities, state = model(params, state, jnp.ones((3, 5, 2)))
         >>> print(probabilities.shape, probabilities.sum(-1), list(params))
         (3, 2) [1. 1. 1.] ['layer_0', 'layer_1', 'layer_2']
+        >>> list(jc.Chain(encoder=encoder, dense=jc.Dense(4, 2)).init(jax.random.key(0)))
+        ['encoder', 'dense']
     """
 
     layers: tuple[Layer | Callable[..., Array], ...]
+    _names: tuple[str, ...] = dataclasses.field(default=(), init=False)
 
-    def __init__(self, *layers: Layer | Callable[..., Array]) -> None:
+    def __init__(
+        self, /, *layers: Layer | Callable[..., Array], **named: Layer | Callable[..., Array]
+    ) -> None:
+        if layers and named:
+            raise TypeError(
+                f"Chain: expected a name for every layer or for none, got {len(layers)} without "
+                f"one ahead of {list(named)}."
+            )
+        layers = layers or tuple(named.values())
         if not layers:
             raise ValueError("Chain: expected at least one layer, got none.")
         for layer in layers:
             check_layer(self, layer)
         object.__setattr__(self, "layers", layers)
+        object.__setattr__(self, "_names", tuple(named))
+
+    def __repr__(self) -> str:
+        if not self._names:
+            return super().__repr__()
+        parts = (f"{name}={child!r}" for name, child in self._children.items())
+        return f"{type(self).__name__}({', '.join(parts)})"
 
     @property
     def input_size(self) -> Any:
@@ -64,8 +84,9 @@ class Chain(Container):
         context, states = checked_context(self, context), {}
         parts, batch = self._parts(params, state), known_batch()
         described = [child._description for _, child, _, _ in parts]
+        series = _in_series(described)
         for index, (name, child, own, start) in enumerate(parts):
-            first, rest = described[index], _in_series(described[index:])
+            first, rest = described[index], series[index]
             if not (first.stepwise and "lengths" in first.keywords.named):  # That clears its own.
                 x = without_padding(x, rest, context)
             before = batch_axes(rest, x, 0) if rest.batch_from else batch
@@ -76,12 +97,13 @@ class Chain(Container):
 
     @property
     def _children(self) -> dict[str, Layer]:
-        return {f"{_PREFIX}{i}": as_layer(self, layer) for i, layer in enumerate(self.layers)}
+        names = self._names or [f"{PREFIX}{i}" for i in range(len(self.layers))]
+        return {name: as_layer(self, layer) for name, layer in zip(names, self.layers, strict=True)}
 
     def _described(self, inner: list[Description]) -> Description:
         usual, children = super()._described(inner), self._inner
         first = next((i for i, child in enumerate(children) if hasattr(child, "input_size")), 0)
-        spec, series = inner[first].input, _in_series(inner)
+        spec, series = inner[first].input, _in_series(inner)[0]
         # A function or a user's layer ahead may change the sizes.
         exact = all(part.stepwise for part in inner[:first])
         return dataclasses.replace(
@@ -107,27 +129,21 @@ class Chain(Container):
         return states
 
 
-def _in_series(layers: list[Description]) -> Description:
-    """How such layers, one after another, read the axes of their input."""
-
-    def first(test: Callable[[Description], object]) -> tuple[Description, bool]:
-        """The first that passes, or else the last; and whether all before it are stepwise."""
-        index = next((i for i, layer in enumerate(layers) if test(layer)), len(layers) - 1)
-        return layers[index], all(layer.stepwise for layer in layers[:index])
-
-    reader, clear = first(lambda layer: "lengths" in layer.keywords.named)
-    anchor, reached = first(lambda layer: layer.batch_from)
-    ends = [layer.batch_from for layer in layers if layer.batch_from]
-    return dataclasses.replace(
-        reader,
-        input=anchor.input,
-        filler=layers[0].filler,
-        stepwise=clear and reader.stepwise,
-        batch_from=(ends[0][0], ends[-1][1]) if reached and ends else None,
-    )
-
-
-def last_stateful_key(state: dict[str, State]) -> str | None:
-    """In a chain's state, the key of the last layer that has one; None if there is no such key."""
-    keys = [key for key in state if key.startswith(_PREFIX) and jax.tree.leaves(state[key])]
-    return max(keys, key=lambda key: int(key.removeprefix(_PREFIX)), default=None)
+def _in_series(layers: list[Description]) -> list[Description]:
+    """For each of such layers, how it and all after it read the axes of their input."""
+    series = [layers[-1]]
+    end = layers[-1].batch_from  # that of the last layer that has one
+    for layer in reversed(layers[:-1]):
+        rest, end = series[-1], end or layer.batch_from
+        reads = "lengths" in layer.keywords.named
+        start = layer.batch_from or (rest.batch_from if layer.stepwise else None)
+        series.append(
+            dataclasses.replace(
+                layer if reads else rest,
+                input=layer.input if layer.batch_from else rest.input,
+                filler=layer.filler,
+                stepwise=layer.stepwise and (reads or rest.stepwise),
+                batch_from=(start[0], end[1]) if start and end else None,
+            )
+        )
+    return series[::-1]

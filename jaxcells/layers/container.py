@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,8 +13,8 @@ from jaxcells.core.calling import context_for
 from jaxcells.core.checks import name_of
 from jaxcells.core.description import Description
 from jaxcells.core.keywords import KEYS
-from jaxcells.core.layer import Component, Layer
-from jaxcells.core.types import DType, Params, State
+from jaxcells.core.layer import Component, Layer, param_shapes, setup
+from jaxcells.core.types import DType, Params, PyTree, State
 
 
 class Container(Layer):
@@ -61,18 +61,37 @@ class Container(Layer):
 
     def _parts(self, params: Params, state: State) -> list[tuple[str, Layer, Params, State]]:
         """Each child with its name, params and state. Savers may have dropped the empty ones."""
-        state = {} if state is None else state
-        for what, tree in (("params", params), ("state", state)):
-            if not isinstance(tree, Mapping) or tree.keys() - self._children.keys():
-                got = f"the keys {list(tree)}" if isinstance(tree, Mapping) else name_of(tree)
-                raise (ValueError if isinstance(tree, Mapping) else TypeError)(
-                    f"{name_of(self)}: expected {what} as a dict with the keys "
-                    f"{list(self._children)}, got {got}."
-                )
+        children = self._children
+        self._check_keys("params", params, children, needs=param_shapes)
+        if state is None or (isinstance(state, Mapping) and not state):
+            state = dict.fromkeys(children)
+        self._check_keys("state", state, children, needs=_carries_state)
         return [
-            (name, child, params.get(name, {}), state.get(name))
-            for name, child in self._children.items()
+            (name, child, params.get(name, {}), state.get(name)) for name, child in children.items()
         ]
+
+    def _check_keys(
+        self, what: str, tree: PyTree, children: dict[str, Layer], needs: Callable[[Layer], object]
+    ) -> None:
+        """Require an entry for each child that `needs` one, and no other that holds an array."""
+        if isinstance(tree, Mapping) and tree.keys() == children.keys():
+            return
+        expected = f"{name_of(self)}: expected {what} as a dict with the keys {list(children)}"
+        if not isinstance(tree, Mapping):
+            raise TypeError(f"{expected}, got {name_of(tree)}.")
+        absent = [name for name in children if name not in tree]
+        missing = [name for name in absent if needs(children[name])]
+        unexpected = [key for key in tree if key not in children and jax.tree.leaves(tree[key])]
+        if missing or unexpected:
+            raise ValueError(
+                f"{expected}, got the keys {list(tree)}: missing {missing or absent}, "
+                f"unexpected {unexpected}."
+            )
+
+
+def _carries_state(child: Layer) -> bool:
+    """Whether the state that `setup` gives it holds any array."""
+    return bool(jax.tree.leaves(jax.eval_shape(lambda: setup(jax.random.key(0), child)[1])))
 
 
 def child_context(child: Layer, index: int, context: dict[str, Any]) -> dict[str, Any]:

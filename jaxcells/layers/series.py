@@ -42,14 +42,15 @@ def layer_by_layer(run: Run, sweep: Sweep, state: State, steps: Steps) -> tuple[
         return run(sweep, state, steps)
     last, xs, length = {}, steps.x, len(jax.tree.leaves(steps.x)[0])
     idle = jax.tree.map(lambda x: filler_like(cell, x[0]), xs)
-    for index, (name, child, params, start) in enumerate(cell._parts(sweep.params, state)):
+    parts = cell._parts(sweep.params, state)
+    for index, (name, child, params, start) in enumerate(parts):
         initial = None if sweep.initial is None else sweep.initial[name]
         shared = child_context(child, index, dict(sweep.flags) | sweep.context)
         keys = jax.vmap(functools.partial(child_context, child, index), axis_size=length)
         own, context = Sweep.of(child, params, initial, shared), keys(steps.context)
         last[name], ys = layer_by_layer(run, own, start, steps._replace(x=xs, context=context))
         xs = ys
-        if steps.keep is not None and index + 1 < len(cell._children):
+        if steps.keep is not None and index + 1 < len(parts):
             # At a dropped step the next layer gets a real output, as it does in a scan of them
             # all. Of zeros it might make NaN, and that would reach the gradient of the params.
             step = Steps(idle, None, None, jax.tree.map(lambda leaf: leaf[0], context))
@@ -73,7 +74,7 @@ def _opened(cell: Layer) -> PyTree:
     if dtype is not None and is_plain(inner, Residual):
         return Residual(MixedPrecision(inner.layer, dtype))
     if dtype is not None and is_plain(inner, Chain):
-        return Chain(*(MixedPrecision(child, dtype) for child in inner._children.values()))
+        return Chain(**{name: MixedPrecision(c, dtype) for name, c in inner._children.items()})
     return cell
 
 

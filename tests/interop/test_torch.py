@@ -136,6 +136,7 @@ def recurrence(input_size, hidden_size=4, **options):
     "layer",
     [
         jc.Chain(recurrence(2)),
+        jc.Chain(low=recurrence(2), drop=jc.Dropout(0.5), high=recurrence(4)),
         jc.Chain(recurrence(2), jc.Dropout(0), recurrence(4)),
         jc.Chain(jc.Dropout(0), recurrence(2), jc.Dropout(0.5), recurrence(4)),
         jc.Bidirectional(jc.RNNCell(2, 4), jc.RNNCell(2, 4, activation=jax.nn.tanh)),

@@ -1,10 +1,13 @@
 """Layers in series."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
 
 import jaxcells as jc
+from jaxcells.testing import is_fused
 from tests.core.helpers import Leaky, assert_close, leaky, normal, random_params
 
 CHAIN = jc.Chain(Leaky(2, 3), jax.nn.relu, jc.Dense(3, 2), Leaky(2, 3))
@@ -58,3 +61,64 @@ def test_bad_input():
     for bad in (jc.Dense, [jc.Dense(2, 3)], None):
         with pytest.raises(TypeError, match="Chain: expected a layer or a function"):
             jc.Chain(bad)
+
+
+# Sorted, as JAX sorts the keys of a dict, these names are in the reverse of their order.
+PARTS = {"rnn": jc.GRUCell(2, 3), "relu": jax.nn.relu, "last": jc.GRUCell(3, 2)}
+NAMED = jc.Chain(**PARTS)
+
+
+def numbered(tree):
+    return {f"layer_{index}": tree[name] for index, name in enumerate(PARTS)}
+
+
+def test_names_are_the_keys_and_the_order_is_the_one_given():
+    params, state = jc.setup(jax.random.key(0), NAMED)
+    assert list(params) == list(state) == list(PARTS)
+    y, state = jax.jit(NAMED)(params, state, x := normal(3, 2))
+    assert_close((y, numbered(state)), jc.Chain(*PARTS.values())(numbered(params), None, x))
+    assert repr(NAMED) == "Chain(rnn=GRUCell(2, 3), relu=relu, last=GRUCell(3, 2))"
+    assert pickle.loads(pickle.dumps(NAMED)) == NAMED != jc.Chain(*PARTS.values())
+    assert list(jc.Chain(self=jax.nn.relu).init(jax.random.key(0))) == ["self"]
+    with pytest.raises(TypeError, match=r"every layer or for none, got 1 without one .*'head'"):
+        jc.Chain(jax.nn.relu, head=jc.Dense(2, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["fused", "parallel"])
+def test_names_hold_when_the_layers_run_one_after_another(way):
+    parts = PARTS | ({"last": jc.MinGRUCell(3, 2)} if way == "parallel" else {})
+    around = jc.MixedPrecision if way == "parallel" else jc.Residual
+    model = jc.Recurrence(around(jc.Chain(**parts)), **{way: True})
+    params, xs, resets = random_params(model), normal(2, 4, 2), np.eye(2, 4, 1, bool)
+    assert is_fused(model, params, None, xs) == (way == "fused")
+    ys, state = model(params, None, xs, resets=resets)
+    by_scan = jc.Recurrence(around(jc.Chain(*parts.values())), fused=False)
+    assert_close((ys, numbered(state)), by_scan(numbered(params), None, xs, resets=resets), 1e-4)
+
+
+def test_a_checkpoint_fits_after_a_dropout_is_inserted_or_removed():
+    longer, x = jc.Chain(drop=jc.Dropout(0.5), **PARTS), normal(3, 2)
+    for saved, loaded in ((NAMED, longer), (longer, NAMED)):
+        params = random_params(saved)
+        state = saved(params, None, x)[1]
+        assert_close(loaded(params, state, x)[0], saved(params, state, x)[0])
+        assert jc.reset_state(loaded, params, state, np.ones(3, bool)).keys() >= PARTS.keys()
+
+
+def test_a_checkpoint_that_does_not_fit_says_which_keys_differ():
+    params, x = random_params(NAMED), normal(2)
+    state = NAMED.init_state(params)
+
+    def renamed(tree):
+        return {"gru" if name == "rnn" else name: part for name, part in tree.items()}
+
+    for args, message in [
+        ((renamed(params), state), r"params .* missing \['rnn'\], unexpected \['gru'\]"),
+        ((params, renamed(state)), r"state .* missing \['rnn'\], unexpected \['gru'\]"),
+        (({"rnn": params["rnn"]}, None), r"params .* missing \['last'\], unexpected \[\]"),
+        ((params, {"rnn": state["rnn"]}), r"state .* missing \['last'\], unexpected \[\]"),
+        ((params | {"rnn": params["rnn"] | {"w": x}}, None), r"missing \[\], unexpected \['w'\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            NAMED(*args, x)

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcells as jc
-from jaxcells.layers.hidden import hidden_of
+from jaxcells.layers.hidden import hidden_of, with_hidden
 
 # Eleven layers, so that the last cell's key does not sort last as a string.
 CHAIN = jc.Chain(*[jnp.tanh] * 8, jc.GRUCell(2, 4), jnp.tanh, jc.LSTMCell(4, 3), jnp.tanh)
@@ -38,4 +38,15 @@ def test_the_h_of_the_last_cell_flows(cell):
 
 def test_a_state_without_h_is_refused():
     with pytest.raises(TypeError, match=r"has a field h, got the keys \['c', 'layer_0'\]"):
-        hidden_of({"c": jnp.zeros(2), "layer_0": None})
+        hidden_of(CHAIN, {"c": jnp.zeros(2), "layer_0": None})
+
+
+def test_the_last_cell_of_a_named_chain_is_the_last_that_was_given():
+    inner = jc.Chain(h=jc.GRUCell(3, 4), a=jc.GRUCell(4, 5), z=jnp.tanh)
+    cell = jc.Residual(jc.Chain(z=jc.GRUCell(2, 3), h=inner, a=jnp.tanh))
+    state = {"a": None, "h": {"a": jnp.zeros(5), "h": jnp.zeros(4), "z": None}, "z": jnp.zeros(3)}
+    assert hidden_of(cell, state) is state["h"]["a"]
+    h = jnp.ones(5)
+    assert with_hidden(cell, state, h)["h"]["a"] is h
+    with pytest.raises(TypeError, match="names in a Chain, Holder must hold that in a field"):
+        hidden_of(Holder(), {"a": h, "z": h})

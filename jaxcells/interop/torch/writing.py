@@ -45,12 +45,6 @@ _GATED = {
     "gate_activation": (jax.nn.sigmoid, jax.lax.logistic),
 }
 
-# The functions of its GRU and LSTM, each in all its spellings.
-_GATED = {
-    "activation": (jnp.tanh, jax.lax.tanh),
-    "gate_activation": (jax.nn.sigmoid, jax.lax.logistic),
-}
-
 
 def to_torch(layer: Layer, params: Params) -> Any:
     """Convert a layer to a recurrent module of PyTorch: the inverse of `from_torch`.
