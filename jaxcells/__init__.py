@@ -38,6 +38,7 @@ from jaxcells.core.cell import Cell
 from jaxcells.core.layer import Layer, setup
 from jaxcells.core.mapping import PerSample
 from jaxcells.core.wrapper import Wrapper
+from jaxcells.layers.as_cell import as_cell
 from jaxcells.layers.bidirectional import Bidirectional
 from jaxcells.layers.chain import Chain
 from jaxcells.layers.dense import Dense
@@ -136,6 +137,7 @@ __all__ = [
     "Tsit5",
     "Wrapper",
     "Zoneout",
+    "as_cell",
     "fixed_points",
     "jacobian",
     "kron_matvec",

@@ -32,6 +32,8 @@ from jaxcells.continuous.field import FieldFunction
 from jaxcells.core import pickling, static
 from jaxcells.core.inputs import SizeDict
 from jaxcells.core.types import PyTree
+from jaxcells.layers.as_cell import AsCell
+from jaxcells.layers.stateless import Function
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode.events.declared import Event, EventRecord, Jumps
 from jaxcells.ode.solution import DenseOutput, Solution, Stats
@@ -42,6 +44,7 @@ _UNEXPORTED: tuple[type, ...] = (
     *(CDEState, CoRNNState, DeltaNetState, GRUDState, LEMState, MambaState, MLSTMState, SLSTMState),
     *(DenseOutput, EventRecord, FieldFunction, FixedPoints, Layout, Stats, SteadyState),
     *(LayerFunction, SizeDict, pickling._Named, static._FrozenDict, static._FrozenSparse),
+    *(AsCell, Function),
 )
 
 

@@ -8,7 +8,7 @@ from jaxcells._jax.graph import Graph, Labels, Node, ancestors
 from jaxcells._jax.jaxprs import CUSTOM_RULES
 from jaxcells._jax.kinds import is_jump, jumps_within
 
-_ELEMENTWISE = """acos acosh acospi add add_any asin asinh asinpi atan atanh atanpi bessel_i0e
+ELEMENTWISE = """acos acosh acospi add add_any asin asinh asinpi atan atanh atanpi bessel_i0e
     bessel_i1e cbrt complex conj convert_element_type cos cosh cospi digamma div erf erf_inv erfc
     exp exp2 exp2m1 expm1 fma fmuladd igamma igamma_grad_a igammac imag integer_pow lgamma log log1p
     log2 log2p1 logistic mul neg one_minus_square polygamma polynomial pow random_gamma
@@ -35,7 +35,7 @@ _OURS = """jaxcells_finite_part jaxcells_operation jaxcells_sparse jaxcells_spoi
 _HARMLESS = "eq eq_to is_finite ne check debug_callback debug_print inspect_sharding"
 
 SMOOTH = frozenset(
-    " ".join([_ELEMENTWISE, _MOVES, _SUMS, _LINEAR_ALGEBRA, _COLLECTIVES, _OURS, _HARMLESS]).split()
+    " ".join([ELEMENTWISE, _MOVES, _SUMS, _LINEAR_ALGEBRA, _COLLECTIVES, _OURS, _HARMLESS]).split()
 )
 # Continuous, with a slope that jumps.
 KINKED = frozenset(

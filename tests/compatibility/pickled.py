@@ -85,6 +85,8 @@ own.Leak(2, 0.25)
 Residual(GRUCell(2, 2))
 Zoneout(LSTMCell(2, 3, recurrent_dropout=0.25, layer_norm=True), 0.25)
 Wrapper(GRUCell(2, 3))
+Chain(rnn=GRUCell(2, 3), act=jnp.tanh, head=Dense(3, 2))
+as_cell(Chain(rnn=Recurrence(GRUCell(2, 3)), act=jnp.tanh))
 """.strip().splitlines()
 # Each has an override that was ignored when it was recorded, and now computes as the other does.
 OVERRIDING = {
