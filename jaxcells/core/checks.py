@@ -8,7 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcells._jax.values import concrete_or_none, eagerly_if, is_traced
 from jaxcells.core.types import DType, PyTree, Shape
+
+ZEROS_AND_ONES = "biufc"  # the NumPy kinds that may stand for booleans
+_KINDS = {ZEROS_AND_ONES: "booleans, or 0 and 1", "iu": "integers", "iuf": "real numbers"}
 
 
 def name_of(owner: object) -> str:
@@ -117,10 +121,35 @@ def checked_array(owner: object, name: str, value: Any, kinds: str, *shapes: Sha
         value = jnp.asarray(value) if on_device else np.asarray(value)
     kind = "f" if jnp.issubdtype(value.dtype, jnp.floating) else value.dtype.kind
     if kind not in kinds:
-        expected = {"b": "booleans", "iu": "integers", "iuf": "real numbers"}[kinds]
+        expected = _KINDS[kinds]
         raise TypeError(f"{name_of(owner)}: expected {name} to be {expected}, got {value.dtype}.")
     check_shape(owner, name, value, *shapes)
     return value
+
+
+def as_booleans(
+    owner: object, name: str, value: jax.Array | None, where: jax.Array | None = None
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """An array of 0 and 1 as booleans, and which entries were one of the two; None if all were.
+
+    Any other entry raises if it is concrete. Entries outside `where` may hold anything.
+    """
+    if value is None or value.dtype == bool:
+        return value, None
+    # NumPy's arrays are compared on the host, before 32 bits could turn 2**32 into 0.
+    with eagerly_if(not is_traced((value, where))):
+        booleans, ok = value == 1, (value == 0) | (value == 1)
+        ok = ok if where is None else ok | ~where
+    known, entries = concrete_or_none(ok), concrete_or_none(value)
+    if known is None or entries is None:
+        return booleans, ok
+    if not known.all():
+        index = tuple(np.argwhere(~known)[0].tolist())
+        raise ValueError(
+            f"{name_of(owner)}: expected {name} to hold only 0 and 1, "
+            f"got {entries[index]} at {index}."
+        )
+    return booleans, None
 
 
 def same_structure(first: PyTree, second: PyTree) -> bool:

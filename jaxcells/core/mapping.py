@@ -26,7 +26,9 @@ class PerSample:
     sequence. A `Layer` that is no cell works on the whole batch, and is given the mark itself.
 
     Args:
-        value: An array of shape `(*batch, ...)`, or a pytree of such arrays.
+        value: An array of shape `(*batch, ...)`, or a pytree of such arrays. Every batch axis must
+            be there, but one of size 1 is broadcast: the beams of `(batch, beams)` share
+            `memory[:, None]`.
 
     Example:
         >>> class Steered(jc.RNNCell):
@@ -86,10 +88,12 @@ def shared_and_own(
 
     def placed(name: str, leaf: Array) -> Array:
         check_array(owner, f"each part of the PerSample {name}", leaf)
-        if np.shape(leaf)[: samples.ndim] != samples.shape:
+        # Axes are never added, since nothing would tell which of them is missing.
+        sizes = zip(leaf.shape, samples.shape, strict=False)
+        if leaf.ndim < samples.ndim or any(size not in (1, full) for size, full in sizes):
             raise ValueError(
                 f"{name_of(owner)}: expected the PerSample {name} to begin with the batch axes "
-                f"{samples.shape}, got the shape {np.shape(leaf)}."
+                f"{samples.shape}, or with 1 for any of them, got the shape {np.shape(leaf)}."
             )
         return place(leaf, leaf.shape[samples.ndim :], samples)
 

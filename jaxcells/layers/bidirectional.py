@@ -137,8 +137,14 @@ class Bidirectional(Container):
         # What is concrete stays so inside `jit`, so that bad stamps can still raise.
         concrete = not is_traced((lengths, mask, resets))
         with eagerly_if(concrete):
-            keep, reset, _, _ = make_schedule(self, plan, lengths, mask, resets, None, None)
-            return None if reset is None else _next_kept_is_reset(keep, reset, plan.time_axis)
+            keep, reset, _, valid = make_schedule(self, plan, lengths, mask, resets, None, None)
+            if reset is None:
+                return None
+            ends = _next_kept_is_reset(keep, reset, plan.time_axis)
+            if valid is None or jnp.asarray(resets).dtype == bool:
+                return ends
+            # A sample whose resets are not all 0 or 1 must fail in this direction too.
+            return ends.astype(int) + 2 * jnp.expand_dims(~valid, plan.time_axis).astype(int)
 
     def _merged(self, rank: int, forward: Array, backward: Array) -> Array:
         leading = rank if self.return_sequence else rank - 1

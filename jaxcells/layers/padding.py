@@ -22,7 +22,7 @@ from jaxcells.layers.schedule import Plan, make_schedule
 def kept_steps(
     owner: object, axes: Shape, lengths: Any, mask: Any
 ) -> tuple[Array | None, Array | None]:
-    """For `axes` of `(*batch, T)`, the kept steps, and the samples whose lengths are possible."""
+    """For `axes` of `(*batch, T)`, the kept steps, and which samples' keywords are valid."""
     plan = Plan(axes[:-1], axes[-1], time_major=False, reverse=False, restart_at_t0=False)
     keep, _, _, valid = make_schedule(owner, plan, lengths, mask, None, None, None)
     return None if keep is None else jnp.moveaxis(keep, 0, -1), valid

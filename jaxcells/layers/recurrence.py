@@ -113,7 +113,8 @@ class Recurrence(Layer):
             mask: `(*batch, T)` booleans, false where a step is dropped. A dropped step holds the
                 state and outputs zeros, and what it holds in `xs`, `times` or `resets` is ignored.
             resets: `(*batch, T)` booleans, true where the state returns to the initial state
-                before the step. Time may restart there.
+                before the step. Time may restart there. This and `mask` may be 0 and 1 in any
+                dtype. Any other value raises, or if it is traced gives NaN for its sample.
             times: `(T,)` or `(*batch, T)` stamps for a timed cell, which gets the gap since the
                 previous kept step as `dt`. NumPy stamps are differenced exactly. Through `jit`
                 they arrive rounded, and give NaN if too coarse: subtract their origin first.

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcells._jax.failed import failed_unless
 from jaxcells._jax.values import concrete_or_none
 from jaxcells.core.calling import compiled
-from jaxcells.core.checks import checked_array, hint_for
+from jaxcells.core.checks import ZEROS_AND_ONES, as_booleans, checked_array, hint_for
 from jaxcells.core.layer import Layer, filled_in
 from jaxcells.core.placement import common_dtype, place, select
 from jaxcells.core.stateful import check_state
@@ -26,7 +27,7 @@ def reset_state(cell: Layer, params: Params, state: State, where: Any) -> State:
         cell: A cell, or any other layer.
         params: Its params, which hold a trained initial state.
         state: Its state; None for the initial state.
-        where: `(*batch,)` booleans, true for the samples that start anew.
+        where: `(*batch,)` booleans, or 0 and 1 as for `resets`: true for those that start anew.
 
     Example:
         >>> cell = jc.GRUCell(2, 4)
@@ -41,14 +42,16 @@ def reset_state(cell: Layer, params: Params, state: State, where: Any) -> State:
         raise TypeError(f"reset_state: expected a cell, got {cell!r}.{hint_for(cell)}")
     if where is None:
         raise TypeError("reset_state: expected where to be booleans, got None.")
-    where = checked_array("reset_state", "where", where, "b", jnp.shape(jnp.asarray(where)))
+    shape = jnp.shape(jnp.asarray(where))
+    where = checked_array("reset_state", "where", where, ZEROS_AND_ONES, shape)
+    where, ok = as_booleans("reset_state", "where", where)
     state, unknown = _reset(cell, params, state, where)
     if concrete_or_none(unknown):
         raise ValueError(
             f"reset_state: got {cell!r}, whose initial state depends on the input. Expected one "
             "that does not; select from cell.init_state(params, x) yourself, or use resets."
         )
-    return state
+    return failed_unless(ok, state, shared=params)
 
 
 @compiled

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells._jax.values import concrete_or_none, eagerly_if, is_traced
-from jaxcells.core.checks import checked_array, name_of
+from jaxcells.core.checks import ZEROS_AND_ONES, as_booleans, checked_array, name_of
 from jaxcells.core.placement import select, widened
 from jaxcells.core.prefixes import associative_scan
 from jaxcells.core.stamps import spacing, too_coarse
@@ -23,7 +23,7 @@ class Schedule(NamedTuple):
     keep: Array | None
     reset: Array | None
     dt: Array | None  # meaningless for a sample that is not valid
-    valid: Array | None  # (*batch,): false for impossible lengths or times, or too coarse times
+    valid: Array | None  # (*batch,): false for impossible values of a keyword, or too coarse times
 
 
 class Plan(NamedTuple):
@@ -49,8 +49,8 @@ def make_schedule(
         raise ValueError(f"{name_of(owner)}: got t0 without times; expected both or neither.")
     full = (plan.steps, *plan.batch) if plan.time_major else (*plan.batch, plan.steps)
     lengths = checked_array(owner, "lengths", lengths, "iu", plan.batch)
-    mask = checked_array(owner, "mask", mask, "b", full)
-    resets = checked_array(owner, "resets", resets, "b", full)
+    mask = checked_array(owner, "mask", mask, ZEROS_AND_ONES, full)
+    resets = checked_array(owner, "resets", resets, ZEROS_AND_ONES, full)
     times = checked_array(owner, "times", times, "iuf", (plan.steps,), full)
     t0 = checked_array(owner, "t0", t0, "iuf", (), plan.batch)
     known = not jax.export.is_symbolic_dim(plan.steps)
@@ -63,13 +63,21 @@ def make_schedule(
     if lengths is None and mask is None and resets is None and times is None:
         return Schedule(None, None, None, None)
 
+    mask, mask_ok = as_booleans(owner, "mask", mask)
+    resets_ok = None
+    if resets is not None and resets.dtype != bool:  # At a dropped step they may hold anything.
+        with eagerly_if(not is_traced((lengths, mask))):
+            keep = _kept(plan, lengths, mask)
+        resets, resets_ok = as_booleans(owner, "resets", resets, keep)
+    oks = [ok for ok in (mask_ok, resets_ok) if ok is not None]
+
     # Concrete stamps are worked on at once, even inside `jit`, so that bad ones can raise.
     checkable = times is not None and not is_traced((lengths, mask, resets, times, t0))
     checkable &= not any(map(jax.export.is_symbolic_dim, full))
     dtypes = tuple(None if stamps is None else stamps.dtype for stamps in (times, t0))
     with eagerly_if(checkable):
         exact = _exact_parts(times), _exact_parts(t0)
-        schedule, coarse = _schedule(plan, dtypes, lengths, mask, resets, *exact)
+        schedule, coarse = _schedule(plan, dtypes, lengths, mask, resets, oks, *exact)
     if (valid := concrete_or_none(schedule.valid)) is None:
         return schedule
     if valid.all():
@@ -126,6 +134,16 @@ def _parts_on_device(times: Array) -> Array:
     return jnp.stack([times - low, low], -1).astype(float)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _kept(plan: Plan, lengths: Array | None, mask: Array | None) -> Array | None:
+    """The steps that pass both, with the axes of the input."""
+    if lengths is None:
+        return mask
+    steps = jnp.arange(plan.steps).reshape(plan.steps, *[1] * len(plan.batch))
+    within = jnp.moveaxis(steps < lengths.astype(int)[None], 0, plan.time_axis)
+    return within if mask is None else mask & within
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _schedule(
     plan: Plan,
@@ -133,23 +151,29 @@ def _schedule(
     lengths: Array | None,
     mask: Array | None,
     resets: Array | None,
+    oks: list[Array],
     times: Array | None,
     t0: Array | None,
 ) -> tuple[Schedule, Array | None]:
-    """Also which samples' times are too coarse. `dtypes` are those that times and t0 came in."""
+    """Also which samples' times are too coarse.
+
+    `dtypes` are those that times and t0 came in. `oks` are false where a traced mask or reset was
+    neither 0 nor 1.
+    """
     rank = len(plan.batch)
 
     def time_first(array: Array) -> Array:
         return array if plan.time_major else jnp.moveaxis(array, rank, 0)
 
-    keep = None if mask is None else time_first(mask)
+    keep = _kept(plan, lengths, mask)
+    keep = None if keep is None else time_first(keep)
     reset = None if resets is None else time_first(resets)
     dt = valid = coarse = None
     if lengths is not None:
         lengths = lengths.astype(int)
-        within = jnp.arange(plan.steps).reshape(plan.steps, *[1] * rank) < lengths[None]
-        keep = within if keep is None else keep & within
         valid = (lengths >= 0) & (lengths <= plan.steps)
+    for ok in oks:
+        valid = ok.all(plan.time_axis) if valid is None else valid & ok.all(plan.time_axis)
     if reset is not None and keep is not None:
         reset &= keep
     if times is not None:

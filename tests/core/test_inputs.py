@@ -1,6 +1,7 @@
 """Inputs that are images, dicts and integers, and keywords that are a sample's own."""
 
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +35,30 @@ def test_a_step_sees_its_own_sample(batch):
     y, _ = Agent()(PARAMS, None, x, memory=jc.PerSample(memory))
     for i in np.ndindex(batch):
         assert_close(y[i], agent(PARAMS, PARAMS["start"], x["image"][i], x["token"][i], memory[i]))
+
+
+@pytest.mark.parametrize("axes", [(2, 1), (1, 2), (1, 1)], ids=str)
+def test_an_axis_of_size_1_is_broadcast(axes):
+    x, memory = observations(2, 2), normal(*axes, 3, 4)
+    y, _ = Agent()(PARAMS, None, x, memory=jc.PerSample(memory))
+    for i in np.ndindex(2, 2):
+        own = np.broadcast_to(memory, (2, 2, 3, 4))[i]
+        assert_close(y[i], agent(PARAMS, PARAMS["start"], x["image"][i], x["token"][i], own))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", [False, True])
+def test_sharded_beams_add_up_the_gradient_of_the_memory_that_they_share(parallel):
+    def loss(memory, xs):
+        rnn = jc.Recurrence(Agent(), parallel=parallel)
+        return rnn(PARAMS, None, xs, memory=jc.PerSample(memory))[0].sum()
+
+    xs, memory = observations(4, 2, 3), normal(4, 1, 3, 4)
+    apart = quick_jit(jax.grad(loss))(memory.repeat(2, 1), xs)
+    with jax.set_mesh(mesh := jax.make_mesh((4,), ("batch",), (AxisType.Explicit,))):
+        split = jax.device_put((memory, xs), NamedSharding(mesh, P("batch")))
+        shared = np.asarray(quick_jit(jax.grad(loss))(*split))
+    assert_close(shared, np.sum(apart, 1, keepdims=True), 1e-5)
 
 
 def test_an_unmarked_keyword_arrives_whole_even_if_it_begins_like_the_batch():
@@ -180,10 +205,9 @@ def test_a_wrong_input_is_refused(changes, error, message):
 
 
 def test_other_mistakes_are_refused():
-    with pytest.raises(
-        ValueError, match=r"memory to begin with the batch axes \(2,\).*\(1, 3, 4\)"
-    ):
-        Agent()(PARAMS, None, observations(2), memory=jc.PerSample(normal(1, 3, 4)))
+    for shape in (3, 5, 4), (2, 5, 4), (1, 5, 4), (2,), (1,), ():  # No axis is added.
+        with pytest.raises(ValueError, match=rf"memory .* axes \(2, 3\).*{re.escape(str(shape))}"):
+            Agent()(PARAMS, None, observations(2, 3), memory=jc.PerSample(normal(*shape)))
     with pytest.raises(TypeError, match="got key as a PerSample"):
         Agent()(PARAMS, None, observations(2), key=jc.PerSample(normal(2)))
     with pytest.raises(ValueError, match=r"xs\['image'\] of shape \(\*batch, T, 2, 3\)"):

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcells._jax.failed import failed_unless
 from jaxcells.core.batch_axes import known_batch
 from jaxcells.core.checks import name_of
 from jaxcells.core.description import Description
 from jaxcells.core.keywords import KEYS
 from jaxcells.core.mapping import PerSample
-from jaxcells.core.placement import filled_unless, select
+from jaxcells.core.placement import select
 from jaxcells.core.types import Params, PyTree, Shape
 from jaxcells.interop.flax.mixing import ignores_padding
 from jaxcells.interop.flax.modules import FlaxLayer
@@ -59,7 +60,7 @@ class FlaxSequenceLayer(FlaxLayer):
         lengths, mask = given.get("lengths"), given.get("mask")
         keep, valid = kept_steps(self, shape[: len(batch) + 1], lengths, mask)
         y = super()._call(params, x, mask=PerSample(keep), **context)
-        return filled_unless(valid, y, jnp.nan)
+        return failed_unless(valid, y, shared=params, own=x)
 
     def _check_batch(self, batch: Shape, shape: Shape) -> None:
         known = {axis for axis, size in known_batch().items() if shape[axis:][:1] == (size,)}
