@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcells.core.checks import checked_array, name_of
-from jaxcells.core.mapping import PerSample
+from jaxcells.core.mapping import PerSample, begins_with_batch
 from jaxcells.core.placement import select
 from jaxcells.core.types import PyTree, Shape
 
@@ -31,7 +31,7 @@ class Grid(NamedTuple):
     def checked(cls, owner: object, ts: PyTree, t0: PyTree, batch: Shape) -> "Grid":
         """Those of a call. Nothing else is broadcast, since it could be meant for either axis."""
         marked = isinstance(ts, PerSample)
-        ts, t0 = (each.value if isinstance(each, PerSample) else each for each in (ts, t0))
+        ts, t0 = _unmarked(ts, batch, 1), _unmarked(t0, batch, 0)
         on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(ts))
         stamps = jnp.asarray(ts) if on_device else np.asarray(ts)
         *axes, count = stamps.shape or (0,)
@@ -103,6 +103,18 @@ def trajectory(
     ys = solve(x, grid)
     ys = select(places <= count if return_sequence else places == count, ys, jnp.zeros_like(ys))
     return ys if return_sequence else ys.sum(0, dtype=ys.dtype)
+
+
+def _unmarked(times: PyTree, batch: Shape, rank: int) -> PyTree:
+    """The value of a `PerSample`, broadcast over the batch. One sample's has `rank` axes."""
+    if not isinstance(times, PerSample):
+        return times
+    value, shape = times.value, getattr(times.value, "shape", ())
+    if len(shape) != len(batch) + rank or not begins_with_batch(shape, batch):
+        return value
+    whole = batch + shape[len(batch) :]
+    broadcast = jnp.broadcast_to if isinstance(value, jax.Array) else np.broadcast_to
+    return value if shape == whole else broadcast(value, whole)
 
 
 def _fits(part: Stamps | float) -> bool:

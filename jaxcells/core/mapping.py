@@ -14,7 +14,7 @@ from jaxcells.core.batch_axes import told_batch
 from jaxcells.core.checks import check_array, checked_array, name_of
 from jaxcells.core.keywords import KEYS
 from jaxcells.core.placement import place, varying_axes
-from jaxcells.core.types import PyTree
+from jaxcells.core.types import PyTree, Shape
 
 
 @jax.tree_util.register_dataclass
@@ -53,6 +53,12 @@ jax.export.register_pytree_node_serialization(
 )
 
 
+def begins_with_batch(shape: Shape, batch: Shape) -> bool:
+    """Whether each batch axis is there, whole or of size 1. Nothing would tell which is missing."""
+    sizes = zip(shape, batch, strict=False)
+    return len(shape) >= len(batch) and all(size in (1, whole) for size, whole in sizes)
+
+
 def over_axes(function: Callable[..., Any], count: int) -> Callable[..., Any]:
     """`function`, mapped over so many leading axes of every argument."""
     function = told_batch({})(function)
@@ -88,9 +94,7 @@ def shared_and_own(
 
     def placed(name: str, leaf: Array) -> Array:
         check_array(owner, f"each part of the PerSample {name}", leaf)
-        # Axes are never added, since nothing would tell which of them is missing.
-        sizes = zip(leaf.shape, samples.shape, strict=False)
-        if leaf.ndim < samples.ndim or any(size not in (1, full) for size, full in sizes):
+        if not begins_with_batch(leaf.shape, samples.shape):
             raise ValueError(
                 f"{name_of(owner)}: expected the PerSample {name} to begin with the batch axes "
                 f"{samples.shape}, or with 1 for any of them, got the shape {np.shape(leaf)}."

@@ -86,14 +86,14 @@ def rollout(
         raise TypeError(
             "rollout: got xs without feedback; expected feedback(y, key, x) to read it."
         )
-    feedback = _echo if feedback is None else feedback
-    check_callable("rollout", feedback=feedback, **({} if until is None else {"until": until}))
+    feed: Callable[..., tuple[PyTree, PyTree]] = _echo if feedback is None else feedback
+    check_callable("rollout", feedback=feed, **({} if until is None else {"until": until}))
     x = jax.tree.map(jnp.asarray, x)
     samples = cell._description.input.samples(x)
     xs, blank = _by_step(xs, samples, steps)
 
     def fed_back(y: PyTree, key: Array | None, entry: PyTree) -> tuple[PyTree, PyTree]:
-        return _checked(feedback(y, key) if xs is None else feedback(y, key, entry))
+        return _checked(feed(y, key) if xs is None else feed(y, key, entry))
 
     def step(carry: Carry, given: Given) -> tuple[Carry, PyTree]:
         own, keys, (key, entry) = {}, None, given
@@ -101,7 +101,7 @@ def rollout(
             own["key"], key = jax.random.split(key)
             keys = key_for_each(key, samples) if samples.ndim else key
         with told_batch(dict(enumerate(samples.shape))):
-            y, state = cell(params, *carry, **context, **context_for(cell, own))
+            y, state = cell(params, carry[0], carry[1], **context, **context_for(cell, own))
         x, out = over_samples(fed_back, samples, y, keys, entry)
         return (state, x), out
 
@@ -123,8 +123,8 @@ def rollout(
     else:
         _check_batched(start[0], samples.shape)
         ended, blank = vary((_placed(jnp.zeros_like(samples), samples), blank), axes)
-        held = _holding(body, until), (start[0], ended, start, blank)
-        (state, *_), outs = loops.scan(*held, given, length=steps)
+        loop = start[0], ended, start, blank
+        (state, *_), outs = loops.scan(_holding(body, until), loop, given, length=steps)
     return jax.tree.map(lambda out: jnp.moveaxis(out, 0, samples.ndim), outs), state
 
 
@@ -133,7 +133,8 @@ def _holding(step: Step, until: Callable[[PyTree], Array]) -> Callable[..., PyTr
 
     A sample that has ended takes its last step again and again, and the results are discarded.
     Were it to go on, it might leave the cell's domain or read padding, and its zero cotangent times
-    that NaN would spoil the gradient of the params.
+    that NaN would spoil the gradient of the params. So the loop carries each sample's state,
+    whether it has ended, and what that step starts from: the carry, and the entry of `xs`.
     """
 
     def ends(out: PyTree, ended: Array) -> Array:

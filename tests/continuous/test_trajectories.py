@@ -84,6 +84,14 @@ def test_own_times_that_a_layer_reads_keep_their_digits():
 
 
 @pytest.mark.slow
+def test_marked_times_are_broadcast_over_an_axis_of_size_1():
+    layer = jc.NeuralODE(jnp.ones_like, method=jc.Euler(), fixed_steps=1)
+    ts, t0 = jc.PerSample(np.array([[[5.0]], [[7.0]]])), jc.PerSample(jnp.array([[1.0, 2.0]]))
+    y, _ = layer({}, None, jnp.zeros((2, 2, 1)), ts=ts, t0=t0)
+    assert_allclose(y[..., 0], [[4, 3], [6, 5]])
+
+
+@pytest.mark.slow
 def test_bad_times_of_one_sample_raise():
     layer = jc.NeuralODE(jnp.negative, method=jc.Euler(), fixed_steps=1)
     with pytest.raises(jc.SolveError, match="BAD_TIMES"):  # It must not pass for padding.
