@@ -35,8 +35,8 @@ class LinearCell(RNNCellBase, TimedCell):
 
     The state is `h (H,)`. Write `init_state` for another: a real or complex array of any shape, or
     a pytree of them. The params are `weight_ih (G·H, I)` and `bias_ih (G·H,)`, where G is `gates`;
-    extend `init` to add others, such as a trained initial state of another shape. The options are
-    the shared ones of `MinGRUCell`.
+    extend `init` to add others. The options are the shared ones of `MinGRUCell`. `train_state` adds
+    `hidden_state (H,)`, which an `init_state` of your own must read itself.
 
     Example:
         >>> class Smoothing(jc.LinearCell):
@@ -79,7 +79,14 @@ class LinearCell(RNNCellBase, TimedCell):
         self, params: Params, state: State, x: Array, context: Context
     ) -> tuple[State, State]:
         """a and b, shaped like the state."""
-        a, b = self.coefficients(params, x, **self._context_of("coefficients", context))
+        pair = self.coefficients(params, x, **self._context_of("coefficients", context))
+        # One array with two rows would unpack too.
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(
+                f"{name_of(self)}.coefficients: expected it to return (a, b), got {name_of(pair)} "
+                f"shaped {jax.tree.map(jnp.shape, pair)}."
+            )
+        a, b = pair
         return _like_state(self, "a", a, state), _like_state(self, "b", b, state)
 
     def _keywords_of(self, method: str) -> Keywords:

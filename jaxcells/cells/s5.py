@@ -132,10 +132,19 @@ class S5Cell(ModalCell):
 
 @functools.lru_cache(16)
 def _hippo_frequencies(pairs: int) -> np.ndarray:
-    """Im λ of one of each pair of eigenvalues of HiPPO-N, which is −I/2 plus a skew matrix."""
-    roots = np.sqrt(np.arange(2 * pairs) + 0.5)
-    upper = np.triu(np.outer(roots, roots), 1)
-    return np.linalg.eigvalsh(1j * (upper - upper.T))[:pairs]
+    """Im λ of one of each pair of eigenvalues of HiPPO-N, from the most negative up.
+
+    HiPPO-N is −I/2 plus a skew matrix with the entries ±√(dⱼ dₖ), for dₖ = k + ½. The eigenvalues
+    ±iω of that solve Σₖ arctan(dₖ / ω) = (j + ½) π, so the matrix need not be formed.
+    """
+    from scipy.optimize import brentq  # Here, since it is slow to import.
+
+    d = np.arange(2 * pairs) + 0.5
+
+    def residual(omega: float, j: int) -> float:
+        return np.arctan2(d, omega).sum() - (j + 0.5) * np.pi
+
+    return -np.array([brentq(residual, 0, d.sum(), (j,), xtol=1e-15) for j in range(pairs)])
 
 
 def _exp_and_mean(z: Array) -> tuple[Array, Array]:

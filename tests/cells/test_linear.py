@@ -153,6 +153,16 @@ def test_coefficients_that_do_not_fit_the_state(state, a, error, message):
         jax.eval_shape(cell, jax.eval_shape(cell.init, KEY), None, XS[0, 0])
 
 
+def test_one_array_is_not_taken_for_both_coefficients():
+    class Single(jc.LinearCell):
+        def coefficients(self, params, x):
+            return x
+
+    cell = Single(2, 2)
+    with pytest.raises(TypeError, match=r"return \(a, b\), got .* shaped \(2,\)"):
+        jax.eval_shape(cell, jax.eval_shape(cell.init, KEY), None, XS[0, 0])
+
+
 def test_keywords_reach_only_the_methods_that_name_them():
     class Passing(Fading):
         def coefficients(self, params, x, **context):
