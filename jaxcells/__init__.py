@@ -20,6 +20,7 @@ from jaxcells.cells.linear import LinearCell
 from jaxcells.cells.lru import LRUCell
 from jaxcells.cells.lstm import LSTMCell, LSTMState
 from jaxcells.cells.mamba import MambaCell
+from jaxcells.cells.mamba2 import Mamba2Cell
 from jaxcells.cells.mgu import MGUCell
 from jaxcells.cells.minimal import MinGRUCell, MinLSTMCell
 from jaxcells.cells.rnn import RNNCell
@@ -112,6 +113,7 @@ __all__ = [
     "LinearCell",
     "MGUCell",
     "MLSTMCell",
+    "Mamba2Cell",
     "MambaCell",
     "MinGRUCell",
     "MinLSTMCell",

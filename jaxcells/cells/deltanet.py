@@ -1,6 +1,7 @@
 """Gated DeltaNet."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.delta_rule import Drive, delta_sequence, delta_step
+from jaxcells.cells.linear_attention import Drive, attend
 from jaxcells.cells.mixer import Mixer, check_whole, draw_dt_bias, linear
 from jaxcells.cells.normalisation import rms_normalised
 from jaxcells.core.checks import check_count, check_flag, check_number, name_of
@@ -19,6 +20,8 @@ from jaxcells.core.types import DType, Params
 
 # What the authors' code adds to the squared length of a query or a key.
 _EPSILON = 1e-6
+# Steps to a chunk. The work of a step grows with it. On a CPU, 8 and 32 were both slower.
+_CHUNK = 16
 
 
 @serialisable
@@ -180,20 +183,30 @@ class DeltaNetCell(Mixer):
             normalised(q) / math.sqrt(self._key_size),
             normalised(k),
             v.reshape(self._v_heads, -1),
-            2 * beta if self.allow_neg_eigval else beta,
             -jnp.exp(params["A_log"].astype(dt.dtype)) * dt,
+            2 * beta if self.allow_neg_eigval else beta,
         )
 
     def _advance(self, params: Params, memory: Array, drive: Drive) -> tuple[Array, Array]:
-        return jax.vmap(delta_step)(memory, drive)
+        return jax.vmap(_delta_step)(memory, drive)
 
     def _advance_all(
         self, params: Params, memory: Array, drives: Drive, reset: Array | None, initial: Any
     ) -> tuple[Array, Array]:
-        return jax.vmap(delta_sequence, (0, 1, None, 0), (0, 1))(memory, drives, reset, initial)
+        head = functools.partial(attend, chunk=_CHUNK)
+        return jax.vmap(head, (0, 1, None, 0), (0, 1))(memory, drives, reset, initial)
 
     def _output(self, params: Params, read: Array, u: Array, bypass: Array) -> Array:
         o = rms_normalised(read, params["o_norm"]["weight"], float(self.norm_eps)).reshape(-1)
         if self.use_gate:
             o *= jax.nn.silu(linear(params["g_proj"], bypass))
         return linear(params["o_proj"], o)
+
+
+def _delta_step(memory: Array, drive: Drive) -> tuple[Array, Array]:
+    """One head's new memory, and what the query reads from it."""
+    q, k, v, g, beta = drive
+    with jax.default_matmul_precision("highest"):
+        decay = jnp.exp(g)
+        memory = decay * memory + jnp.outer(k, beta * (v - decay * (k @ memory)))
+        return memory, q @ memory

@@ -9,14 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcells.cells.mixer import (
-    Mixer,
-    check_whole,
-    draw_dt_bias,
-    from_chunks,
-    in_chunks,
-    linear,
-)
+from jaxcells.cells.chunks import from_chunks, in_chunks
+from jaxcells.cells.mixer import Mixer, check_whole, draw_dt_bias, linear
 from jaxcells.core.checks import check_choice, check_count, check_flag, check_number, name_of
 from jaxcells.core.initializers import draw_layer
 from jaxcells.core.placement import real_dtype, select, widened

@@ -1,4 +1,4 @@
-"""What Mamba and DeltaNet share: a short convolution, then a memory that is linear in itself."""
+"""What the Mambas and DeltaNet share: a short convolution, then a memory linear in itself."""
 
 import functools
 import math
@@ -58,7 +58,7 @@ class Mixer(Cell):
         return jax.nn.silu(convolved(conv, taps) if conv else taps[-1])
 
     @abstractmethod
-    def _project(self, params: Params, x: Array) -> tuple[Array, Array]:
+    def _project(self, params: Params, x: Array) -> tuple[Array, PyTree]:
         """The input of the convolution, and what bypasses it."""
 
     @abstractmethod
@@ -66,7 +66,7 @@ class Mixer(Cell):
         """The params of the convolution; empty if there is none."""
 
     @abstractmethod
-    def _drive(self, params: Params, u: Array, bypass: Array) -> PyTree:
+    def _drive(self, params: Params, u: Array, bypass: PyTree) -> PyTree:
         """What the memory is given. All zeros must leave it as it is."""
 
     @abstractmethod
@@ -80,24 +80,8 @@ class Mixer(Cell):
         """The last memory and all that is read, as if by `_advance` at each step."""
 
     @abstractmethod
-    def _output(self, params: Params, read: Array, u: Array, bypass: Array) -> Array:
+    def _output(self, params: Params, read: Array, u: Array, bypass: PyTree) -> Array:
         """The output of the cell."""
-
-
-def in_chunks(tree: PyTree, size: int) -> PyTree:
-    """Each leaf `(T, ...)` as `(chunks, size, ...)`, with zeros after its end."""
-
-    def one(leaf: Array) -> Array:
-        count = (leaf.shape[0] + size - 1) // size
-        padding = [(0, count * size - leaf.shape[0])] + [(0, 0)] * (leaf.ndim - 1)
-        return jnp.pad(leaf, padding).reshape(count, size, *leaf.shape[1:])
-
-    return jax.tree.map(one, tree)
-
-
-def from_chunks(chunks: Array, length: int) -> Array:
-    """The array of that length which `in_chunks` was given."""
-    return jax.lax.dynamic_slice_in_dim(jax.lax.collapse(chunks, 0, 2), 0, length)
 
 
 def linear(layer: Params, x: Array) -> Array:

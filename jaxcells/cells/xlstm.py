@@ -1,6 +1,7 @@
 """The two cells of xLSTM, whose input gates are exponential."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -10,14 +11,19 @@ from jax import Array
 from jax.nn import log_sigmoid, sigmoid
 
 from jaxcells.cells.base import RNNCellBase, affine
-from jaxcells.core.cell import Cell
+from jaxcells.cells.chunks import chunk_size, from_chunks, in_chunks
+from jaxcells.cells.linear_attention import Drive, attend
+from jaxcells.core.cell import Breaks, Cell
 from jaxcells.core.checks import check_count, name_of
 from jaxcells.core.initializers import draw
+from jaxcells.core.placement import at_least_float32, select
 from jaxcells.core.serving import serialisable
 from jaxcells.core.types import DType, GateInitializers, Params, Shape
 
 # What the authors' code adds to the denominator of the mLSTM.
 _EPSILON = 1e-6
+# Steps to a chunk. More add to the work of each step; fewer make a gradient keep more memories.
+_CHUNK = 64
 
 
 @serialisable
@@ -131,7 +137,8 @@ class MLSTMCell(_HeadedCell):
         y = σ(o) c′ᵀq / (max(|n′·q|, exp(−m′)) + 10⁻⁶)
 
     This is the cell alone, without the convolution and normalisation of the paper's block. The
-    step has kinks where the arguments of a max cross.
+    step has kinks where the arguments of a max cross. With `parallel=True` it runs in chunks, with
+    no iteration, and gives the step's m.
 
     In that block, the authors' code reads i and f from q, k and v, and starts both with zero
     weights, the bias of i near 0, and that of f from 3 to 6 across the heads, for a long memory.
@@ -163,15 +170,44 @@ class MLSTMCell(_HeadedCell):
 
     def step(self, params: Params, state: MLSTMState, x: Array) -> tuple[Array, MLSTMState]:
         """Return the output and the new state of one sample."""
-        heads, size = self.num_heads, self._head_size
-        vectors, scalars = jnp.split(affine(params, "ih", x), [4 * self.hidden_size])
-        (q, k, v, o), (i, f) = vectors.reshape(4, heads, size), scalars.reshape(2, heads)
+        q, k, v, o, i, f = self._gates_of(params, x)
         keep, write, m = _stabilised_gates(i, f, state.m)
-        k = write[:, None] * k / math.sqrt(size)
+        k = write[:, None] * k
         c = keep[:, None, None] * state.c + k[:, :, None] * v[:, None, :]
         n = keep[:, None] * state.n + k
-        y = sigmoid(o) * jnp.einsum("kuv,ku->kv", c, q) * _gain((n * q).sum(-1), m)[:, None]
-        return y.reshape(-1), MLSTMState(c, n, m)
+        read = jnp.einsum("kuv,ku->kv", c, q, precision="highest")
+        return _output(o, read, (n * q).sum(-1), m), MLSTMState(c, n, m)
+
+    def _sequence_form(
+        self, params: Params, state: MLSTMState, xs: Array, breaks: Breaks
+    ) -> tuple[Array, MLSTMState]:
+        """Once m is known at each step, c is linear attention, and n is that for a value of 1."""
+
+        def joined(state: MLSTMState) -> Array:
+            return jnp.concatenate([state.c, state.n[..., None]], -1)
+
+        gates = jax.vmap(functools.partial(self._gates_of, params))(xs)
+        (q, k, v, o, i, f), state, breaks = at_least_float32((gates, state, breaks))
+        before = _stabilisers(i, f, state.m, breaks)
+        g, log_write, m = _log_gates(i, f, before)
+        ones = jnp.ones_like(v[..., :1])
+        drives = Drive(q, jnp.exp(log_write)[..., None] * k, jnp.concatenate([v, ones], -1), g)
+        last_m = m[-1]
+        if breaks.keep is not None:
+            drives = select(breaks.keep, drives, jax.tree.map(jnp.zeros_like, drives))
+            last_m = select(breaks.keep[-1], last_m, before[-1])
+        initial = None if breaks.reset is None else joined(breaks.initial)
+        heads = jax.vmap(functools.partial(attend, chunk=_CHUNK), (0, 1, None, 0), (0, 1))
+        last, reads = heads(joined(state), drives, breaks.reset, initial)
+        ys = jax.vmap(_output)(o, reads[..., :-1], reads[..., -1], m)
+        return ys, MLSTMState(last[..., :-1], last[..., -1], last_m)
+
+    def _gates_of(self, params: Params, x: Array) -> tuple[Array, ...]:
+        """q, k / √d, v, o, i and f, each by head."""
+        heads, size = self.num_heads, self._head_size
+        vectors, scalars = jnp.split(affine(params, "ih", x), [4 * self.hidden_size])
+        q, k, v, o = vectors.reshape(4, heads, size)
+        return q, k / math.sqrt(size), v, o, *scalars.reshape(2, heads)
 
     def _gate_counts(self) -> dict[str, int]:
         return {"init_weight": 6, "init_recurrent_weight": 0, "init_bias": 6}
@@ -197,9 +233,47 @@ class MLSTMCell(_HeadedCell):
 
 def _stabilised_gates(i: Array, f: Array, m: Array) -> tuple[Array, Array, Array]:
     """α, β and m′: the gates σ(f) exp(m) and exp(i), divided by the larger, which is exp(m′)."""
+    log_keep, log_write, m = _log_gates(i, f, m)
+    return jnp.exp(log_keep), jnp.exp(log_write), m
+
+
+def _log_gates(i: Array, f: Array, m: Array) -> tuple[Array, Array, Array]:
+    """log α, log β and m′."""
     kept = log_sigmoid(f) + m
     m = jnp.maximum(kept, i)
-    return jnp.exp(kept - m), jnp.exp(i - m), m
+    return kept - m, i - m, m
+
+
+def _stabilisers(i: Array, f: Array, m: Array, breaks: Breaks) -> Array:
+    """The m that each step starts from.
+
+    A chunk maps m to max(m + Σ log σ(f), b). All chunks run at once from −∞, which shows each one's
+    b. That gives m before each, and they run again from there.
+    """
+
+    def within(m: Array, step: tuple[Array, Array, Array, Array | None]) -> tuple[Array, Array]:
+        i, log_f, keep, reset = step
+        m = m if reset is None else select(reset, breaks.initial.m, m)
+        return select(keep, jnp.maximum(log_f + m, i), m), m
+
+    def across(m: Array, chunk: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+        decay, b, cut = chunk
+        kept = decay + m if cut is None else select(cut, -jnp.inf, decay + m)
+        return jnp.maximum(kept, b), m
+
+    length = i.shape[0]
+    keep = jnp.ones(length, bool) if breaks.keep is None else breaks.keep
+    steps = i, select(keep, log_sigmoid(f), 0), keep, breaks.reset
+    _, log_f, _, reset = chunks = in_chunks(steps, chunk_size(length, _CHUNK))
+    run = functools.partial(jax.lax.scan, within)
+    b, _ = jax.vmap(run, (None, 0))(jnp.full_like(m, -jnp.inf), chunks)
+    _, starts = jax.lax.scan(across, m, (log_f.sum(1), b, None if reset is None else reset.any(1)))
+    return from_chunks(jax.vmap(run)(starts, chunks)[1], length)
+
+
+def _output(o: Array, read: Array, overlap: Array, m: Array) -> Array:
+    """The mLSTM's y, given c′ᵀq and n′·q of each head."""
+    return (sigmoid(o) * read * _gain(overlap, m)[:, None]).reshape(-1)
 
 
 def _gain(overlap: Array, m: Array) -> Array:

@@ -1,0 +1,128 @@
+"""Gated linear attention of one head, over a whole sequence in chunks.
+
+    S′ = exp(g) S + k δᵀ        read = S′ᵀq
+
+In Mamba-2 and the mLSTM δ is the value v. By the delta rule it is β (v − exp(g) Sᵀk), and those of
+a chunk solve one triangular system. Either way a chunk is a few matrix products, and only the
+memory between chunks is sequential (Dao and Gu, arXiv:2405.21060; Yang, Kautz and Hatamizadeh,
+arXiv:2412.06464).
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from jaxcells._jax.failed import finite_part
+from jaxcells.cells.chunks import chunk_size, from_chunks, in_chunks
+
+# exp of it is 0 in every dtype, and unlike −∞ it may be multiplied by 0.
+_FORGOTTEN = -1e3
+
+
+class Drive(NamedTuple):
+    """The query, key and value, the logarithm g of the decay, and the delta rule's rate β."""
+
+    q: Array
+    k: Array
+    v: Array
+    g: Array
+    beta: Array | None = None
+
+
+def attend(
+    memory: Array, drives: Drive, reset: Array | None, initial: Array | None, *, chunk: int
+) -> tuple[Array, Array]:
+    """The last memory, `(keys, values)`, and all that is read, with `chunk` steps to a chunk.
+
+    Where `reset` is true, a step starts from `initial`. A drive of zeros holds the memory.
+    """
+    drives = drives._replace(g=jnp.maximum(drives.g, _FORGOTTEN))
+    length = drives.g.shape[0]
+    # A product over a chunk would carry NaN to the wrong steps and across a reset, as 0 × NaN. So
+    # it is kept out, be it in a value, a tangent or a cotangent, and goes round by a sum of zeros.
+    zeros = sum(jax.vmap(_zero_or_nan)(part) for part in jax.tree.leaves(drives))
+    if reset is not None and initial is not None:
+        zeros += jnp.where(reset, _zero_or_nan(initial), 0)
+    first = _zero_or_nan(memory)
+    memory, drives, initial = jax.tree.map(finite_part, (memory, drives, initial))
+    drives, reset, zeros = in_chunks((drives, reset, zeros), chunk_size(length, chunk))
+    with jax.default_matmul_precision("highest"):
+        last, reads = _chunked(memory, drives, reset, initial)
+    # Squared, so that a NaN value has a NaN derivative.
+    spoilt = _running_sums(first, zeros, reset) ** 2
+    reads = finite_part(reads, of_cotangent=True) + spoilt[..., None]
+    return finite_part(last, of_cotangent=True) + spoilt[-1, -1], from_chunks(reads, length)
+
+
+def _zero_or_nan(array: Array) -> Array:
+    return (0 * array).sum()
+
+
+def _running_sums(first: Array, terms: Array, reset: Array | None) -> Array:
+    """`first` plus the `terms` up to each step of each chunk. A reset starts the sum anew."""
+
+    def across(total: Array, chunk: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        terms, reset = chunk
+        sees, restarted = _episodes(reset, len(terms))
+        sums = jnp.where(sees, terms[None], 0).sum(1) + jnp.where(restarted, 0, total)
+        return sums[-1], sums
+
+    return jax.lax.scan(across, first, (terms, reset))[1]
+
+
+def _episodes(reset: Array | None, size: int) -> tuple[Array, Array]:
+    """Within a chunk, whether step i sees step j, and whether there was a reset by step i."""
+    episode = jnp.zeros(size, jnp.int32) if reset is None else jnp.cumsum(reset, dtype=jnp.int32)
+    return jnp.tri(size, dtype=bool) & (episode[:, None] == episode[None]), episode > 0
+
+
+class _Chunk(NamedTuple):
+    """A chunk as affine maps of the memory S before it, or of `initial` after a reset."""
+
+    u: Array  # δ = u − w S
+    w: Array | None
+    attention: Array  # reads = decay q S + attention δ
+    decay: Array
+    remaining: Array  # S′ = decay[−1] S + kᵀ (remaining δ)
+    anew: Array  # whether there was a reset by each step
+
+
+def _chunked(
+    memory: Array, drives: Drive, reset: Array | None, initial: Array | None
+) -> tuple[Array, Array]:
+    def across(memory: Array, given: tuple[Array, Array, _Chunk]) -> tuple[Array, Array]:
+        q, k, chunk = given
+        delta = chunk.u if chunk.w is None else chunk.u - chunk.w @ memory
+        recalled = q @ memory
+        if initial is not None:
+            recalled = jnp.where(chunk.anew, q @ initial, recalled)
+            memory = jnp.where(chunk.anew[-1, 0], initial, memory)
+        memory = chunk.decay[-1, 0] * memory + k.T @ (chunk.remaining * delta)
+        return memory, chunk.decay * recalled + chunk.attention @ delta
+
+    chunks = jax.vmap(_within, (0, 0, None))(drives, reset, initial)
+    return jax.lax.scan(across, memory, (drives.q, drives.k, chunks))
+
+
+def _within(drives: Drive, reset: Array | None, initial: Array | None) -> _Chunk:
+    q, k, v, g, beta = drives
+    sees, restarted = _episodes(reset, len(g))
+    # Each decay is summed over its own steps. As a difference of two running sums, it would lose
+    # its digits after a strong decay.
+    summing, anew = sees.astype(g.dtype), restarted[:, None]
+    between = summing * jnp.exp(summing @ (g[:, None] * jnp.tri(len(g), k=-1, dtype=g.dtype)))
+    decay = jnp.exp(summing @ g)[:, None]  # of the memory that the step's episode began with
+    attention = between * jnp.where(sees, q @ k.T, 0)
+    chunk = _Chunk(v, None, attention, decay, between[-1, :, None], anew)
+    if beta is None:
+        return chunk
+    if initial is not None:
+        v, decay = v - jnp.where(anew, decay, 0) * (k @ initial), jnp.where(anew, 0, decay)
+    system = beta[:, None] * between * (k @ k.T)
+    inverse = solve_triangular(
+        system, jnp.eye(len(g), dtype=g.dtype), lower=True, unit_diagonal=True
+    )
+    return chunk._replace(u=inverse @ (beta[:, None] * v), w=inverse @ (beta[:, None] * decay * k))
