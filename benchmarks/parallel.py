@@ -4,6 +4,7 @@ import argparse
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxcells as jc
@@ -19,7 +20,12 @@ LENGTHS = (1_000, 10_000, 100_000)
 # The cells with a whole-sequence form of their own, and for each: input size, batch, T.
 MIXERS = (jc.MambaCell, jc.DeltaNetCell)
 SHAPES = ((8, 1, 4096), (64, 1, 4096), (256, 1, 1024), (16, 32, 1024), (64, 16, 512))
-PARTS = ("cells", "mixers")
+# The cells with a large matrix for a memory, at one size: batch, T, width.
+WIDE_SHAPE = 8, 1024, 256
+WIDE = (jc.Mamba2Cell(256), jc.MLSTMCell(256, 256), jc.MLSTMCell(256, 256, num_heads=4))
+MOST_BYTES = 4e9  # A batch whose gradient needs more is taken in two halves.
+PEER_CHUNKS = (32, 64, 256)  # The last is the default of `transformers`.
+PARTS = ("cells", "mixers", "wide", "transformers")
 
 
 def iterations(cell, params, state, xs):
@@ -50,20 +56,24 @@ def table(cells, lengths, budget):
     return timing.table(header, [row(cell, steps, budget) for cell in cells for steps in lengths])
 
 
-def mixer_row(cell, batch, steps, budget):
+def forward(cell, parallel, params, xs):
+    return jc.Recurrence(cell, parallel=parallel)(params, None, xs)[0]
+
+
+def gradient(cell, parallel, params, xs):
+    return jax.grad(lambda params: (forward(cell, parallel, params, xs) ** 2).mean())(params)
+
+
+def drawn(cell, batch, steps):
     params, _ = jc.setup(jax.random.key(0), cell)
-    xs = jax.random.normal(jax.random.key(1), (batch, steps, cell.input_size))
+    return params, jax.random.normal(jax.random.key(1), (batch, steps, cell.input_size))
 
-    def forward(flag, params, xs):
-        return jc.Recurrence(cell, parallel=flag)(params, None, xs)[0]
 
-    def gradient(flag, params, xs):
-        return jax.grad(lambda params: (forward(flag, params, xs) ** 2).mean())(params)
-
-    figures = []
+def mixer_row(cell, batch, steps, budget):
+    args, figures = drawn(cell, batch, steps), []
     for function in (forward, gradient):
-        jitted = jax.jit(function, static_argnums=0)
-        calls = {flag: functools.partial(jitted, flag, params, xs) for flag in (False, True)}
+        jitted = jax.jit(function, static_argnums=(0, 1))
+        calls = {flag: functools.partial(jitted, cell, flag, *args) for flag in (False, True)}
         # For the check alone, as above. A CPU is spared compiling twice.
         with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
             require_close(calls[True](), calls[False](), 1e-4)
@@ -79,6 +89,78 @@ def mixer_table(kinds, shapes, budget):
     return timing.table(header, rows)
 
 
+def compiled(function, cell, parallel, params, xs):
+    """A call with no arguments, and the bytes of temporaries that the whole batch needs."""
+    jitted = jax.jit(functools.partial(function, cell, parallel))
+    whole = jitted.lower(params, xs).compile()
+    size = whole.memory_analysis().temp_size_in_bytes
+    if size <= MOST_BYTES:
+        return functools.partial(whole, params, xs), size
+
+    def by_halves():
+        halves = [jax.block_until_ready(jitted(params, half)) for half in jnp.split(xs, 2)]
+        return jax.tree.map(lambda a, b: (a + b) / 2, *halves)
+
+    return by_halves, size
+
+
+def wide_row(cell, budget):
+    args, figures = drawn(cell, *WIDE_SHAPE[:2]), []
+    for function in (forward, gradient):
+        both = [compiled(function, cell, flag, *args) for flag in (False, True)]
+        calls, sizes = zip(*both, strict=True)
+        times = timing.medians(dict(enumerate(calls)), budget=budget)
+        figures += map(timing.milliseconds, times.values())
+    return f"`{cell!r}`", *figures, *(f"{size / 1e9:.2f}" for size in sizes)
+
+
+def wide_table(budget):
+    measures = "forward, ms", "gradient, ms", "gradient, GB"
+    header = "cell", *(f"{measure}: {way}" for measure in measures for way in ("scan", "parallel"))
+    return timing.table(header, [wide_row(cell, budget) for cell in WIDE])
+
+
+def mamba2_mixer(params, chunk):
+    """The mixer of `transformers` that is `WIDE[0]` with these params."""
+    import torch
+    from transformers.models.mamba2.modeling_mamba2 import Mamba2Config, Mamba2Mixer
+
+    heads = len(params["D"])
+    config = Mamba2Config(hidden_size=WIDE_SHAPE[2], num_heads=heads, n_groups=1, chunk_size=chunk)
+    mixer = Mamba2Mixer(config, 0)
+    mixer.load_state_dict(
+        {
+            jax.tree_util.keystr(path, simple=True, separator="."): torch.tensor(np.asarray(leaf))
+            for path, leaf in jax.tree.leaves_with_path(params)
+        }
+    )
+    return mixer.eval()
+
+
+def transformers_table(budget):
+    """Mamba-2 on the CPU, with the same weights."""
+    import torch
+
+    @torch.no_grad()
+    def their_forward(mixer):
+        return mixer(tensor).numpy()
+
+    def their_gradient(mixer):
+        return torch.autograd.grad(mixer(tensor).square().mean(), list(mixer.parameters()))
+
+    params, xs = jax.device_put(drawn(WIDE[0], *WIDE_SHAPE[:2]), jax.devices("cpu")[0])
+    tensor, columns = torch.tensor(np.asarray(xs)), []
+    peers = {f"`transformers`, chunks of {n}": mamba2_mixer(params, n) for n in PEER_CHUNKS}
+    for ours, theirs in ((forward, their_forward), (gradient, their_gradient)):
+        calls = {"jaxcells": compiled(ours, WIDE[0], True, params, xs)[0]}
+        calls |= {name: functools.partial(theirs, mixer) for name, mixer in peers.items()}
+        if ours is forward:
+            for name in peers:
+                require_close(np.asarray(calls["jaxcells"]()), calls[name](), 1e-4)
+        columns.append(map(timing.milliseconds, timing.medians(calls, budget=budget).values()))
+    return timing.table(("", "forward, ms", "gradient, ms"), zip(calls, *columns, strict=True))
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.parallel", description=__doc__)
     parser.add_argument("--lengths", nargs="+", type=int, default=LENGTHS)
@@ -89,7 +171,11 @@ def main():
     if "cells" in options.parts:
         print(table(CELLS, options.lengths, options.budget), end="\n\n")
     if "mixers" in options.parts:
-        print(mixer_table(MIXERS, SHAPES, options.budget))
+        print(mixer_table(MIXERS, SHAPES, options.budget), end="\n\n")
+    if "wide" in options.parts:
+        print(wide_table(options.budget), end="\n\n")
+    if "transformers" in options.parts:
+        print(transformers_table(options.budget))
 
 
 if __name__ == "__main__":

@@ -109,9 +109,10 @@ class Mamba2Cell(Mixer):
             or self._heads * self._head_size != self._channels
             or self._heads % self.n_groups
         ):
+            got = ", ".join(f"{name}={size}" for name, size in given.items())
             raise ValueError(
                 f"{name_of(self)}: expected num_heads times head_dim to be expand times "
-                f"input_size, {self._channels}, and n_groups to divide num_heads, got {given}."
+                f"input_size, {self._channels}, and n_groups to divide num_heads, got {got}."
             )
 
     def _check_time_steps(self) -> None:
@@ -122,8 +123,9 @@ class Mamba2Cell(Mixer):
             raise ValueError(
                 f"{name_of(self)}: expected time_step_min ≤ time_step_max, got {low} and {high}."
             )
-        is_pair = isinstance(limit, tuple | list) and [isinstance(a, Real) for a in limit] == [1, 1]
-        if not (is_pair and 0 <= limit[0] <= limit[1] and math.isfinite(limit[0])):
+        is_pair = isinstance(limit, tuple | list) and len(limit) == 2
+        are_numbers = is_pair and all(isinstance(bound, Real) for bound in limit)
+        if not (are_numbers and 0 <= limit[0] <= limit[1] and math.isfinite(limit[0])):
             raise ValueError(
                 f"{name_of(self)}: expected time_step_limit to be (low, high) with a finite low "
                 f"and 0 ≤ low ≤ high, got {limit!r}."

@@ -1,4 +1,4 @@
-"""Mamba and DeltaNet: their options, and values and gradients against `transformers`."""
+"""The Mambas and DeltaNet: their options, and values and gradients against `transformers`."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import jaxcells as jc
 from jaxcells.testing.compare import require_close
 from jaxcells.testing.trial import quick_jit
-from tests.conformance.cases.mixers import deltanet, mamba
+from tests.conformance.cases.mixers import deltanet, mamba, mamba2
 
 XS = np.random.default_rng(0).normal(size=(2, 70, 4)).astype(np.float32)
 
@@ -60,6 +60,16 @@ def test_mamba_matches_transformers():
 
 
 @pytest.mark.slow
+def test_mamba2_matches_transformers():
+    pytest.importorskip("torch")
+    models = pytest.importorskip("transformers.models.mamba2.modeling_mamba2")
+    options = {"state_size": 3, "expand": 3, "head_dim": 3, "num_heads": 4, "n_groups": 2}
+    options |= {"use_bias": True, "time_step_limit": (0.2, 1.5)}
+    config = models.Mamba2Config(hidden_size=4, chunk_size=16, **options)
+    compare(jc.Mamba2Cell(4, **options), models.Mamba2Mixer(config, 0))
+
+
+@pytest.mark.slow
 def test_deltanet_matches_transformers():
     pytest.importorskip("torch")
     models = pytest.importorskip("transformers.models.olmo_hybrid.modeling_olmo_hybrid")
@@ -86,6 +96,13 @@ def test_deltanet_matches_transformers():
     [
         (jc.MambaCell(1), mamba),
         (jc.MambaCell(2, d_conv=1, expand=1.5, conv_bias=False), mamba),
+        (jc.Mamba2Cell(1), mamba2),
+        (
+            jc.Mamba2Cell(
+                2, conv_kernel=1, head_dim=1, time_step_limit=(0.5, 0.9), layer_norm_epsilon=0.1
+            ),
+            lambda *args: mamba2(*args, limit=(0.5, 0.9), epsilon=0.1),
+        ),
         (jc.DeltaNetCell(1), deltanet),
         (
             jc.DeltaNetCell(
@@ -94,7 +111,7 @@ def test_deltanet_matches_transformers():
             lambda *args: deltanet(*args, most_beta=2, norm_eps=0.1),
         ),
     ],
-    ids=["Mamba", "Mamba, bare", "DeltaNet", "DeltaNet, bare"],
+    ids=["Mamba", "Mamba, bare", "Mamba-2", "Mamba-2, bare", "DeltaNet", "DeltaNet, bare"],
 )
 def test_options_follow_the_equations(cell, equations, x64):
     rng, shapes = np.random.default_rng(0), shapes_of(cell)
@@ -116,6 +133,15 @@ def test_mamba_starts_as_its_authors_do():
         assert 0.95 < np.abs(params[name]["weight"]).max() * fan**0.5 <= 1
 
 
+def test_mamba2_starts_as_in_transformers():
+    cell = jc.Mamba2Cell(40, head_dim=1, time_step_min=0.01, time_step_floor=0.02)
+    params = jax.device_get(quick_jit(cell.init)(jax.random.key(0)))
+    assert_allclose(np.exp(params["A_log"]), np.arange(1, 81), rtol=1e-6)
+    assert (params["D"] == 1).all() and (params["norm"]["weight"] == 1).all()
+    dt = np.logaddexp(0, params["dt_bias"])
+    assert dt.min() == pytest.approx(0.02, rel=1e-5) and 0.08 < dt.max() < 0.1
+
+
 def test_deltanet_starts_as_its_authors_do():
     cell = jc.DeltaNetCell(2, num_v_heads=100)
     params = jax.device_get(quick_jit(cell.init)(jax.random.key(0)))
@@ -131,11 +157,15 @@ def test_deltanet_starts_as_its_authors_do():
         (jc.DeltaNetCell(2048), (6, 256, 512)),
         (jc.DeltaNetCell(2048, head_dim=128), (12, 128, 256)),
         (jc.DeltaNetCell(64), (3, 16, 32)),
+        (jc.Mamba2Cell(768), (24, 64, 128)),
+        (jc.Mamba2Cell(50), (2, 50, 128)),
+        (jc.Mamba2Cell(8, n_groups=4), (4, 4, 128)),
+        (jc.Mamba2Cell(8, num_heads=2), (2, 8, 128)),
     ],
     ids=repr,
 )
 def test_the_default_heads(cell, memory):
-    assert jax.eval_shape(cell.init_state, shapes_of(cell)).recurrent_state.shape == memory
+    assert jax.eval_shape(cell.init_state, shapes_of(cell))[1].shape == memory
 
 
 @pytest.mark.parametrize(
@@ -146,6 +176,15 @@ def test_the_default_heads(cell, memory):
         (jc.MambaCell, {"expand": 1.5}, "expand times 3 to be an integer"),
         (jc.MambaCell, {"dt_min": 0.5}, "dt_min ≤ dt_max, got 0.5 and 0.1"),
         (jc.MambaCell, {"dt_init": "normal"}, "dt_init must be one of"),
+        (jc.Mamba2Cell, {"state_size": 0}, "state_size must be a positive integer, got 0"),
+        (jc.Mamba2Cell, {"head_dim": 0}, "head_dim must be a positive integer, got 0"),
+        (jc.Mamba2Cell, {"head_dim": 4}, "input_size, 6, .* got head_dim=4"),
+        (jc.Mamba2Cell, {"head_dim": 2, "num_heads": 2}, "got head_dim=2, num_heads=2"),
+        (jc.Mamba2Cell, {"num_heads": 3, "n_groups": 2}, "got num_heads=3, n_groups=2"),
+        (jc.Mamba2Cell, {"n_groups": 7}, "got n_groups=7"),
+        (jc.Mamba2Cell, {"time_step_min": 0.5}, "≤ time_step_max, got 0.5 and 0.1"),
+        (jc.Mamba2Cell, {"time_step_limit": (2, 1)}, r"time_step_limit .* got \(2, 1\)"),
+        (jc.Mamba2Cell, {"time_step_limit": 1.0}, "time_step_limit .* got 1.0"),
         (jc.DeltaNetCell, {"num_heads": 0}, "num_heads must be a positive integer"),
         (jc.DeltaNetCell, {"num_heads": 2, "num_v_heads": 3}, "multiple of num_heads=2, got 3"),
         (jc.DeltaNetCell, {"expand_v": 0.5}, "expand_v times 3 to be an integer"),

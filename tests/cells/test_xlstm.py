@@ -6,20 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import expit, log_expit, softmax
+from scipy.special import expit, log_expit, logsumexp, softmax
 
 import jaxcells as jc
 from jaxcells.testing.trial import quick_jit
 from tests.core.helpers import assert_close, normal, random_params
 
 
-def compare(cell, peer):
+def compare(cell, peer, steps=5, **options):
     """Outputs, last state and gradients equal those of `peer(params, xs)` on time-major input."""
     torch = pytest.importorskip("torch")
-    params, xs = random_params(cell, float), 2 * normal(5, 3, 2, dtype=float)
+    params, xs = random_params(cell, float), 2 * normal(steps, 3, 2, dtype=float)
 
     def loss(params):
-        ys, state = jc.Recurrence(cell, time_major=True)(params, None, xs)
+        ys, state = jc.Recurrence(cell, time_major=True, **options)(params, None, xs)
         return jnp.sin(ys).sum(), [ys, *state]
 
     gradient, results = jax.jit(jax.grad(loss, has_aux=True))(params)
@@ -49,7 +49,8 @@ def test_slstm_equals_xlstm(x64):
 
 
 @pytest.mark.slow
-def test_mlstm_equals_xlstm(x64):
+@pytest.mark.parametrize(("parallel", "steps"), [(False, 5), (True, 70)])
+def test_mlstm_equals_xlstm(parallel, steps, x64):
     torch = pytest.importorskip("torch")
     backends = pytest.importorskip("xlstm.blocks.mlstm.backends")
 
@@ -62,7 +63,7 @@ def test_mlstm_equals_xlstm(x64):
             ys.append((o.sigmoid() * h).reshape(3, 6))
         return [torch.stack(ys), *(part.squeeze() for part in state)]
 
-    compare(jc.MLSTMCell(2, 6, num_heads=2), peer)
+    compare(jc.MLSTMCell(2, 6, num_heads=2), peer, steps, parallel=parallel)
 
 
 def test_initialisers_give_mlstm_the_authors_start():
@@ -78,13 +79,13 @@ def test_initialisers_give_mlstm_the_authors_start():
     assert_close(params["bias_ih"][-4:], np.array([3.0, 4, 5, 6]))
 
 
-def driven_directly(cell, xs):
+def driven_directly(cell, xs, parallel=False):
     """Outputs of a one-unit cell whose input is its pre-activations; all else must be finite."""
     params = {name: np.zeros_like(value) for name, value in random_params(cell).items()}
     params["weight_ih"] = np.eye(cell.input_size, dtype="f4")
 
     def loss(params, xs):
-        ys, state = jc.Recurrence(cell)(params, None, xs)
+        ys, state = jc.Recurrence(cell, parallel=parallel)(params, None, xs)
         return sum(part.sum() for part in (ys, *state)), (ys, state)
 
     gradient, (ys, state) = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, xs.astype("f4"))
@@ -122,6 +123,21 @@ def test_mlstm_recalls_its_first_value_at_extreme_gates():
     ys, (q, k, v, o, i, _) = driven_directly(jc.MLSTMCell(6, 1), xs), xs[:, 0].T
     recalled = np.where(i < 0, 0, np.sign(q * k) * v)
     assert_close(ys[:, 0], expit(o) * recalled)
+
+
+@pytest.mark.slow
+def test_mlstm_in_chunks_is_a_softmax_average_at_extreme_gates():
+    rng = np.random.default_rng(0)
+    i, f = rng.choice([-1e30, -1e3, -3, 0, 3, 1e3], (2, 30, 140), p=[0.02, 0.08, *[0.225] * 4])
+    i[:, 0], v, ones = 1e3, rng.normal(size=i.shape), np.ones_like(i)
+    ys = driven_directly(jc.MLSTMCell(6, 1), np.stack([ones, ones, v, 0 * v, i, f], -1), True)
+    for t in range(140):
+        # Summed backwards, so that no later weight is a difference of two huge sums.
+        decay = np.cumsum(log_expit(f[:, t:0:-1]), 1)[:, ::-1]
+        logs = i[:, : t + 1] + np.pad(decay, ((0, 0), (0, 1)))
+        average = (softmax(logs, 1) * v[:, : t + 1]).sum(1)
+        # Near 1000, float32 holds m to 6e-5.
+        assert_close(ys[:, t], average * np.exp(np.minimum(logsumexp(logs, 1), 0)) / 2, 5e-4)
 
 
 def test_slstm_tells_an_empty_memory_sample_by_sample():

@@ -15,7 +15,7 @@ from jaxcells.layers.parallel import newton, run
 from jaxcells.testing.compare import require_close, require_finite
 from jaxcells.testing.trial import quick_jit
 
-T = 37  # a multiple of neither cell's chunk
+T = 133  # more than two of any cell's chunks, and no multiple of one
 
 
 class Started:
@@ -30,13 +30,20 @@ class StartedMamba(Started, jc.MambaCell):
     pass
 
 
+class StartedMamba2(Started, jc.Mamba2Cell):
+    pass
+
+
 class StartedDeltaNet(Started, jc.DeltaNetCell):
     pass
 
 
 MAMBA = jc.MambaCell(2, d_state=3, d_conv=3)
 DELTA = jc.DeltaNetCell(2, num_heads=2, head_dim=3, expand_v=1, conv_size=3)
-both_cells = pytest.mark.parametrize("cell", [MAMBA, DELTA], ids=["Mamba", "DeltaNet"])
+MAMBA2 = jc.Mamba2Cell(2, state_size=3, conv_kernel=3, num_heads=2)
+MLSTM = jc.MLSTMCell(2, 2)
+CELLS = {"Mamba": MAMBA, "DeltaNet": DELTA, "Mamba-2": MAMBA2, "mLSTM": MLSTM}
+each_cell = pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
 
 
 @pytest.fixture(autouse=True)
@@ -92,8 +99,10 @@ def total(tree):
             StartedDeltaNet(2, num_v_heads=2, conv_size=3, allow_neg_eigval=True),
             {"time_major": True, "checkpoint": True},
         ),
+        (StartedMamba2(2, state_size=3, expand=4, num_heads=4, n_groups=2), {}),
+        (jc.MLSTMCell(2, 4, num_heads=2, train_state=True), {"reverse": True}),
     ],
-    ids=["Mamba", "DeltaNet"],
+    ids=list(CELLS),
 )
 def test_values_and_derivatives_with_every_keyword(cell, options, x64):
     shape = (T, 2, 3) if options.get("time_major") else (2, 3, T)
@@ -117,8 +126,8 @@ def test_values_and_derivatives_with_every_keyword(cell, options, x64):
 
 @pytest.mark.parametrize(
     "cell",
-    [jc.MambaCell(2, d_conv=1), jc.DeltaNetCell(2, use_short_conv=False), MAMBA, DELTA],
-    ids=["Mamba, one tap", "DeltaNet, no taps", "Mamba", "DeltaNet"],
+    [jc.MambaCell(2, d_conv=1), jc.DeltaNetCell(2, use_short_conv=False), *CELLS.values()],
+    ids=["Mamba, one tap", "DeltaNet, no taps", *CELLS],
 )
 def test_the_shortest_sequences(cell):
     def compute(layer, params):
@@ -128,28 +137,32 @@ def test_the_shortest_sequences(cell):
 
 
 @pytest.mark.slow
-@both_cells
+@each_cell
 def test_a_nan_spoils_the_rest_of_its_episode_and_no_more(cell):
-    xs, resets = normal(3, T, 2), np.tile(np.arange(T) == 22, (3, 1))
+    xs, resets = normal(5, T, 2), np.tile(np.arange(T) == 22, (5, 1))
     xs[0, 19], xs[1, 23], resets[2, 3] = np.nan, np.inf, True
+    # Two that go on into later chunks; the second is finite, and overflows only inside the cell.
+    xs[3, 40], xs[4, 40:50], resets[3:, 100] = np.nan, 1e25, True
     state = jax.eval_shape(cell.init_state, drawn(cell))
-    state = jax.tree.map(lambda a: normal(3, *a.shape), state)
+    state = jax.tree.map(lambda a: normal(5, *a.shape), state)
     state[1][2] = np.nan
 
     def compute(layer, params, state, xs):
         result, pullback = jax.vjp(lambda xs: layer(params, state, xs, resets=resets), xs)
         (gradient,) = pullback(jax.tree.map(jnp.cos, result))
-        return result, (gradient[0, 22:], gradient[1, :22], gradient[2, 3:])
+        ys, last = result
+        clean = gradient[0, 22:], gradient[1, :22], gradient[2, 3:], gradient[3:, 100:]
+        return (ys[:4], last), (*clean, gradient[3:, :22], ys[4, :40], ys[4, 100:])
 
     got, expected = both_ways(cell, compute, state, xs)
     require_finite(got[1])
     spoilt = [np.flatnonzero(np.isnan(ys[:, 0])).tolist() for ys in got[0][0]]
-    assert spoilt == [[19, 20, 21], [*range(23, T)], [0, 1, 2]]
+    assert spoilt == [[19, 20, 21], [*range(23, T)], [0, 1, 2], [*range(40, 100)]]
     jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4, 1e-4), got, expected)
 
 
 @pytest.mark.slow
-@both_cells
+@each_cell
 def test_a_nan_tangent_or_cotangent_stays_in_its_episode(cell):
     xs, resets = normal(T, 2), np.isin(np.arange(T), [3, 22])
     spoilt = np.where(np.arange(T)[:, None] == 19, np.nan, xs)
@@ -168,12 +181,13 @@ def test_a_nan_tangent_or_cotangent_stays_in_its_episode(cell):
 
 
 @pytest.mark.slow
-@both_cells
+@pytest.mark.parametrize("cell", [MAMBA, DELTA, MAMBA2], ids=list(CELLS)[:3])
 def test_strong_decays_neither_overflow_nor_blur_the_weak_ones(cell):
     def compute(layer, params, xs):
         # A step's log-decay is either far below −10⁴ or nearly 0, depending on its input.
-        name = "dt_proj" if cell is MAMBA else "a_proj"
-        steep = params[name] | {"weight": 30 * params[name]["weight"]}
+        name = {MAMBA: "dt_proj", DELTA: "a_proj", MAMBA2: "in_proj"}[cell]
+        rows = slice(-2 if cell is MAMBA2 else 0, None)  # those that make Δ
+        steep = params[name] | {"weight": params[name]["weight"].at[rows].multiply(30)}
         params = params | {name: steep, "A_log": params["A_log"] + 12}
         (_, result), gradient = jax.value_and_grad(
             lambda params: (total(result := layer(params, None, xs)), result), has_aux=True
@@ -184,7 +198,7 @@ def test_strong_decays_neither_overflow_nor_blur_the_weak_ones(cell):
 
 
 @pytest.mark.slow
-@both_cells
+@each_cell
 def test_second_derivatives(cell, x64):
     def compute(layer, params, xs):
         return jax.hessian(lambda scale: total(layer(params, None, scale[None] * xs)))(jnp.ones(2))
@@ -193,7 +207,7 @@ def test_second_derivatives(cell, x64):
 
 
 @pytest.mark.slow
-@both_cells
+@each_cell
 @pytest.mark.parametrize("way", ["explicit", "shard_map"])
 def test_a_sharded_batch_stays_sharded(cell, way):
     def function(params, xs, parallel=True):
@@ -262,8 +276,15 @@ class Residual(jc.Chain):
         (Residual(MAMBA), ["Residual"]),
         (jc.Chain(MAMBA, jc.GRUCell(2, 2), jc.Dense(2, 2)), ["GRUCell"]),
         (jc.MixedPrecision(jc.MambaCell(2)), []),
+        *((jc.Residual(cell), []) for cell in CELLS.values()),
     ],
-    ids=["own step", "own call", "beside a GRU", "mixed precision"],
+    ids=[
+        "own step",
+        "own call",
+        "beside a GRU",
+        "mixed precision",
+        *map("Residual {}".format, CELLS),
+    ],
 )
 def test_newton_is_left_with_what_has_no_form_of_its_own(cell, iterated, monkeypatch):
     seen = []
@@ -278,7 +299,7 @@ def test_newton_is_left_with_what_has_no_form_of_its_own(cell, iterated, monkeyp
 
 
 @pytest.mark.slow
-@both_cells
+@each_cell
 def test_memory_is_linear_in_the_length(cell):
     def temporaries(steps):
         layer = quick_jit(jc.Recurrence(cell, parallel=True))
@@ -286,3 +307,14 @@ def test_memory_is_linear_in_the_length(cell):
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporaries(4096) < 4.5 * temporaries(1024)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cell", [jc.Mamba2Cell(256), jc.MLSTMCell(256, 256)], ids=repr)
+def test_a_gradient_keeps_no_memory_for_each_step(cell):
+    def loss(params, xs):
+        return (jc.Recurrence(cell, parallel=True)(params, None, xs)[0] ** 2).mean()
+
+    args = jax.eval_shape(cell.init, jax.random.key(0)), jax.ShapeDtypeStruct((8, 1024, 256), "f4")
+    compiled = quick_jit(jax.grad(loss)).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.7e9

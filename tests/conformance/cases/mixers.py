@@ -1,4 +1,6 @@
-"""Mamba, channel by channel, and DeltaNet with its transition matrix written out."""
+"""The Mambas, channel by channel, and DeltaNet with its transition matrix written out."""
+
+import functools
 
 import numpy as np
 from scipy.special import expit
@@ -43,6 +45,21 @@ def mamba(params, state, x):
     return linear(params["out_proj"], (h @ c + params["D"] * u) * silu(z)), (window[1:], h)
 
 
+def mamba2(params, state, x, groups=1, limit=(0, np.inf), epsilon=1e-5):
+    heads, width, size = state.ssm_state.shape
+    z, p, r = np.split(linear(params["in_proj"], x), [heads * width, -heads])
+    window = np.vstack([state.conv_state, p])
+    u, b, c = np.split(convolved(params["conv1d"], window), [heads * width, -groups * size])
+    dt = np.clip(np.logaddexp(0, r + params["dt_bias"]), *limit)
+    h, o = np.array(state.ssm_state), np.zeros(len(u))
+    for e, (i, j) in enumerate(np.ndindex(heads, width)):
+        own_b, own_c = (np.split(a, groups)[i * groups // heads] for a in (b, c))
+        h[i, j] = np.exp(-dt[i] * np.exp(params["A_log"][i])) * h[i, j] + dt[i] * u[e] * own_b
+        o[e] = (h[i, j] @ own_c + params["D"][i] * u[e]) * silu(z[e])
+    o = np.concatenate([part / np.sqrt(np.mean(part**2) + epsilon) for part in np.split(o, groups)])
+    return linear(params["out_proj"], params["norm"]["weight"] * o), (window[1:], h)
+
+
 def deltanet(params, state, x, most_beta=1, norm_eps=1e-5):
     heads, size, _ = state.recurrent_state.shape
     projected = [linear(params[f"{name}_proj"], x) for name in "qkv"]
@@ -73,5 +90,9 @@ def deltanet(params, state, x, most_beta=1, norm_eps=1e-5):
 CASES = [
     Case(jc.CausalConv(4, 6, 3, groups=2), causal_conv),
     Case(jc.MambaCell(2, d_state=3, d_conv=3, bias=True), mamba),
+    Case(
+        jc.Mamba2Cell(2, state_size=3, expand=4, num_heads=4, n_groups=2, use_bias=True),
+        functools.partial(mamba2, groups=2),
+    ),
     Case(jc.DeltaNetCell(2, num_heads=2, num_v_heads=4, head_dim=2, conv_bias=True), deltanet),
 ]
