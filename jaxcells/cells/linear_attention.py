@@ -88,6 +88,7 @@ class _Chunk(NamedTuple):
     decay: Array
     remaining: Array  # S′ = decay[−1] S + kᵀ (remaining δ)
     anew: Array  # whether there was a reset by each step
+    lasting: Array  # whether there is none after it
 
 
 def _chunked(
@@ -96,11 +97,14 @@ def _chunked(
     def across(memory: Array, given: tuple[Array, Array, _Chunk]) -> tuple[Array, Array]:
         q, k, chunk = given
         delta = chunk.u if chunk.w is None else chunk.u - chunk.w @ memory
-        recalled = q @ memory
-        if initial is not None:
-            recalled = jnp.where(chunk.anew, q @ initial, recalled)
+        written = chunk.remaining * delta
+        if initial is None:
+            recalled = q @ memory
+        else:  # Both factors of a product are masked, or an overflow would cross a reset as 0 × ∞.
+            recalled = jnp.where(chunk.anew, q @ initial, jnp.where(chunk.anew, 0, q) @ memory)
+            k, written = (jnp.where(chunk.lasting, factor, 0) for factor in (k, written))
             memory = jnp.where(chunk.anew[-1, 0], initial, memory)
-        memory = chunk.decay[-1, 0] * memory + k.T @ (chunk.remaining * delta)
+        memory = chunk.decay[-1, 0] * memory + k.T @ written
         return memory, chunk.decay * recalled + chunk.attention @ delta
 
     chunks = jax.vmap(_within, (0, 0, None))(drives, reset, initial)
@@ -110,13 +114,17 @@ def _chunked(
 def _within(drives: Drive, reset: Array | None, initial: Array | None) -> _Chunk:
     q, k, v, g, beta = drives
     sees, restarted = _episodes(reset, len(g))
-    # Each decay is summed over its own steps. As a difference of two running sums, it would lose
-    # its digits after a strong decay.
-    summing, anew = sees.astype(g.dtype), restarted[:, None]
-    between = summing * jnp.exp(summing @ (g[:, None] * jnp.tri(len(g), k=-1, dtype=g.dtype)))
-    decay = jnp.exp(summing @ g)[:, None]  # of the memory that the step's episode began with
+    anew, g = restarted[:, None], g[:, None]
+
+    def decay_over(terms: Array) -> Array:
+        # Each is summed over its own steps. As a difference of two running sums, it would lose its
+        # digits after a strong decay. A cotangent that overflows goes round, to its own step.
+        return jnp.exp(finite_part(sees.astype(g.dtype) @ terms, of_cotangent=True) + 0 * g)
+
+    between = jnp.where(sees, decay_over(g * jnp.tri(len(g), k=-1, dtype=g.dtype)), 0)
+    decay = decay_over(g)  # of the memory that the step's episode began with
     attention = between * jnp.where(sees, q @ k.T, 0)
-    chunk = _Chunk(v, None, attention, decay, between[-1, :, None], anew)
+    chunk = _Chunk(v, None, attention, decay, between[-1, :, None], anew, sees[-1, :, None])
     if beta is None:
         return chunk
     if initial is not None:
