@@ -114,10 +114,10 @@ def wide_row(cell, budget):
     return f"`{cell!r}`", *figures, *(f"{size / 1e9:.2f}" for size in sizes)
 
 
-def wide_table(budget):
+def wide_table(cells, budget):
     measures = "forward, ms", "gradient, ms", "gradient, GB"
     header = "cell", *(f"{measure}: {way}" for measure in measures for way in ("scan", "parallel"))
-    return timing.table(header, [wide_row(cell, budget) for cell in WIDE])
+    return timing.table(header, [wide_row(cell, budget) for cell in cells])
 
 
 def mamba2_mixer(params, chunk):
@@ -173,7 +173,7 @@ def main():
     if "mixers" in options.parts:
         print(mixer_table(MIXERS, SHAPES, options.budget), end="\n\n")
     if "wide" in options.parts:
-        print(wide_table(options.budget), end="\n\n")
+        print(wide_table(WIDE, options.budget), end="\n\n")
     if "transformers" in options.parts:
         print(transformers_table(options.budget))
 

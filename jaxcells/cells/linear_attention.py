@@ -8,6 +8,7 @@ memory between chunks is sequential (Dao and Gu, arXiv:2405.21060; Yang, Kautz a
 arXiv:2412.06464).
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -82,6 +83,8 @@ def _episodes(reset: Array | None, size: int) -> tuple[Array, Array]:
 class _Chunk(NamedTuple):
     """A chunk as affine maps of the memory S before it, or of `initial` after a reset."""
 
+    q: Array
+    k: Array
     u: Array  # δ = u − w S
     w: Array | None
     attention: Array  # reads = decay q S + attention δ
@@ -94,24 +97,35 @@ class _Chunk(NamedTuple):
 def _chunked(
     memory: Array, drives: Drive, reset: Array | None, initial: Array | None
 ) -> tuple[Array, Array]:
-    def across(memory: Array, given: tuple[Array, Array, _Chunk]) -> tuple[Array, Array]:
-        q, k, chunk = given
-        delta = chunk.u if chunk.w is None else chunk.u - chunk.w @ memory
-        written = chunk.remaining * delta
-        if initial is None:
-            recalled = q @ memory
-        else:  # Both factors of a product are masked, or an overflow would cross a reset as 0 × ∞.
-            recalled = jnp.where(chunk.anew, q @ initial, jnp.where(chunk.anew, 0, q) @ memory)
-            k, written = (jnp.where(chunk.lasting, factor, 0) for factor in (k, written))
-            memory = jnp.where(chunk.anew[-1, 0], initial, memory)
-        memory = chunk.decay[-1, 0] * memory + k.T @ written
-        return memory, chunk.decay * recalled + chunk.attention @ delta
+    within, across = (functools.partial(stage, initial) for stage in (_within, _across))
+    if drives.beta is not None:  # The triangular systems of all chunks are solved side by side.
+        return jax.lax.scan(across, memory, jax.vmap(within)(drives, reset))
 
-    chunks = jax.vmap(_within, (0, 0, None))(drives, reset, initial)
-    return jax.lax.scan(across, memory, (drives.q, drives.k, chunks))
+    # A gradient forms each chunk again, which is as fast as keeping it and takes less memory.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def both(memory: Array, given: tuple[Drive, Array | None]) -> tuple[Array, Array]:
+        return across(memory, within(*given))
+
+    return jax.lax.scan(both, memory, (drives, reset))
 
 
-def _within(drives: Drive, reset: Array | None, initial: Array | None) -> _Chunk:
+def _across(initial: Array | None, memory: Array, chunk: _Chunk) -> tuple[Array, Array]:
+    """The memory after a chunk, and what its steps read."""
+    q, k = chunk.q, chunk.k
+    delta = chunk.u if chunk.w is None else chunk.u - chunk.w @ memory
+    written = chunk.remaining * delta
+    if initial is None:
+        recalled = q @ memory
+    else:  # Both factors of a product are masked, or an overflow would cross a reset as 0 × ∞.
+        recalled = jnp.where(chunk.anew, q @ initial, jnp.where(chunk.anew, 0, q) @ memory)
+        k, written = (jnp.where(chunk.lasting, factor, 0) for factor in (k, written))
+        memory = jnp.where(chunk.anew[-1, 0], initial, memory)
+    memory = chunk.decay[-1, 0] * memory + k.T @ written
+    return memory, chunk.decay * recalled + chunk.attention @ delta
+
+
+def _within(initial: Array | None, drives: Drive, reset: Array | None) -> _Chunk:
+    """All of a chunk that does not depend on the memory before it."""
     q, k, v, g, beta = drives
     sees, restarted = _episodes(reset, len(g))
     anew, g = restarted[:, None], g[:, None]
@@ -124,7 +138,7 @@ def _within(drives: Drive, reset: Array | None, initial: Array | None) -> _Chunk
     between = jnp.where(sees, decay_over(g * jnp.tri(len(g), k=-1, dtype=g.dtype)), 0)
     decay = decay_over(g)  # of the memory that the step's episode began with
     attention = between * jnp.where(sees, q @ k.T, 0)
-    chunk = _Chunk(v, None, attention, decay, between[-1, :, None], anew, sees[-1, :, None])
+    chunk = _Chunk(q, k, v, None, attention, decay, between[-1, :, None], anew, sees[-1, :, None])
     if beta is None:
         return chunk
     if initial is not None:

@@ -210,8 +210,8 @@ class Mamba2Cell(Mixer):
             return h.reshape(self.n_groups, -1, *h.shape[1:]).mT
 
         # B and C are not mapped over a group's heads, so their product is taken once for all.
-        own: tuple[object, ...] = 0, Drive(None, None, 1, 1), None, 0  # type: ignore[arg-type]
-        group = jax.vmap(functools.partial(attend, chunk=_CHUNK), own, (0, 1))
+        axes = Drive._make([None, None, 1, 1, None])
+        group = jax.vmap(functools.partial(attend, chunk=_CHUNK), (0, axes, None, 0), (0, 1))
         start, initial = jax.tree.map(by_group, (memory, initial))
         last, reads = jax.vmap(group, (0, 1, None, 0), (0, 1))(start, drives, reset, initial)
         return last.mT.reshape(memory.shape), reads

@@ -313,7 +313,8 @@ def test_memory_is_linear_in_the_length(cell):
 @pytest.mark.parametrize("cell", [jc.Mamba2Cell(256), jc.MLSTMCell(256, 256)], ids=repr)
 def test_a_gradient_keeps_no_memory_for_each_step(cell):
     def loss(params, xs):
-        return (jc.Recurrence(cell, parallel=True)(params, None, xs)[0] ** 2).mean()
+        layer = jc.Recurrence(jc.Residual(cell), parallel=True)
+        return (layer(params, None, xs, mask=xs[..., 0] < 1, resets=xs[..., 1] > 1)[0] ** 2).mean()
 
     args = jax.eval_shape(cell.init, jax.random.key(0)), jax.ShapeDtypeStruct((8, 1024, 256), "f4")
     compiled = quick_jit(jax.grad(loss)).lower(*args).compile()
