@@ -34,7 +34,7 @@ def for_any_size(function, names):
 
 
 def models(parallel):
-    mixers = jc.MambaCell(2, d_state=2), jc.DeltaNetCell(2)
+    mixers = jc.MambaCell(2, d_state=2), jc.DeltaNetCell(2), jc.MLSTMCell(2, 2)
     cell = jc.Chain(*mixers, jc.Dropout(0.2), jc.MinGRUCell(2, 2), GRU)
     return {
         "last": jc.Recurrence(GRU, return_sequence=False),

@@ -33,6 +33,7 @@ S5Cell(2, 4, blocks=2, dt_max=0.5, clip_eigs=True, use_bias=True, train_state=Tr
 SLSTMCell(2, 4, num_heads=2)
 MLSTMCell(2, 4, num_heads=2)
 MambaCell(2, d_state=3, bias=True)
+Mamba2Cell(2, state_size=3, num_heads=4, n_groups=2, use_bias=True)
 CausalConv(2, 4, 3, groups=2)
 RMSNorm(2, epsilon=0.1)
 DeltaNetCell(2, num_heads=2, num_v_heads=4, conv_bias=True)

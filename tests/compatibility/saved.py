@@ -41,6 +41,7 @@ S5Cell(2, 4, blocks=2, dt_max=0.5, clip_eigs=True, use_bias=True, train_state=Tr
 SLSTMCell(2, 4, num_heads=2, train_state=True)
 MLSTMCell(2, 4, num_heads=2)
 MambaCell(2, d_state=3, bias=True)
+Mamba2Cell(2, state_size=3, num_heads=4, n_groups=2, use_bias=True)
 DeltaNetCell(2, num_heads=2, num_v_heads=4, conv_bias=True)
 DeltaNetCell(2, use_gate=False, use_short_conv=False, allow_neg_eigval=True)
 KroneckerCell(2, 4, train_state=True)
