@@ -40,7 +40,7 @@ def layer_by_layer(run: Run, sweep: Sweep, state: State, steps: Steps) -> tuple[
         return last, steps.kept(jax.vmap(cell._added)(steps.x, ys))
     if not is_plain(cell, Chain):
         return run(sweep, state, steps)
-    last, xs, length = {}, steps.x, len(jax.tree.leaves(steps.x)[0])
+    last, xs, length = {}, steps.x, jax.tree.leaves(steps.x)[0].shape[0]
     idle = jax.tree.map(lambda x: filler_like(cell, x[0]), xs)
     parts = cell._parts(sweep.params, state)
     for index, (name, child, params, start) in enumerate(parts):
