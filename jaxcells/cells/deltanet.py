@@ -206,6 +206,7 @@ class DeltaNetCell(Mixer):
 def _delta_step(memory: Array, drive: Drive) -> tuple[Array, Array]:
     """One head's new memory, and what the query reads from it."""
     q, k, v, g, beta = drive
+    assert beta is not None
     with jax.default_matmul_precision("highest"):
         decay = jnp.exp(g)
         memory = decay * memory + jnp.outer(k, beta * (v - decay * (k @ memory)))

@@ -97,7 +97,7 @@ class _Chunk(NamedTuple):
 def _chunked(
     memory: Array, drives: Drive, reset: Array | None, initial: Array | None
 ) -> tuple[Array, Array]:
-    within, across = (functools.partial(stage, initial) for stage in (_within, _across))
+    within, across = functools.partial(_within, initial), functools.partial(_across, initial)
     if drives.beta is not None:  # The triangular systems of all chunks are solved side by side.
         return jax.lax.scan(across, memory, jax.vmap(within)(drives, reset))
 
