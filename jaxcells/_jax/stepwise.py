@@ -44,7 +44,7 @@ class _Carried:
 
 # What a value is: a leaf of the state, why it is unfit, one of the two below, or None if ordinary.
 _Label: TypeAlias = _Carried | str | object | None
-_KEY, _LAST = object(), object()  # a key that is new at each step; the output of a last step
+_KEY, _LAST = object(), object()  # a key that is new at each step; what comes of a last step alone
 
 
 def time_axis(value: PyTree) -> int | None:
@@ -98,10 +98,11 @@ class _Reader:
             return self.call(bodies(eqn)[0], args)
         if name == "dynamic_slice" and (axis := time_axis(eqn.invars[0].aval)) is not None:
             args[1 + axis] = None  # A slice of every step begins at the first, whatever it is told.
-        return [_unfit(args) or _label(eqn, keyed=_KEY in args)] * len(eqn.outvars)
+        label = _unfit(eqn, args) or _label(eqn, keyed=_KEY in args)
+        return [_LAST if _LAST in args and not isinstance(label, str) else label] * len(eqn.outvars)
 
     def _recurrent(self, eqn: JaxprEqn, args: list[_Label], count: int) -> list[_Label]:
-        reason, after = _unfit(args[count:]), list[_Label]()
+        reason, after = _unfit(eqn, args[count:]), list[_Label]()
         for part in args[:count]:
             if isinstance(part, _Carried) and not part.advanced and part not in self.advanced:
                 after.append(_Carried(part.index, advanced=True))
@@ -112,13 +113,14 @@ class _Reader:
         return [reason] * len(eqn.outvars) if reason else [*after, *outputs]
 
 
-def _unfit(args: Sequence[_Label]) -> str | None:
-    """Why nothing may be computed from these values."""
+def _unfit(eqn: JaxprEqn, args: Sequence[_Label]) -> str | None:
+    """Why the equation may not read these values."""
+    has_steps = any(time_axis(var.aval) is not None for var in (*eqn.invars, *eqn.outvars))
     for label in args:
         if isinstance(label, _Carried):
             return "it reads or changes a state that is carried from step to step"
-        if label is _LAST:
-            return "it reads the output of the last step"
+        if label is _LAST and has_steps:
+            return "it gives the output of the last step to earlier ones"
         if isinstance(label, str):
             return label
     return None

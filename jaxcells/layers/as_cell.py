@@ -33,10 +33,11 @@ def as_cell(model: Layer) -> Layer:
     Stepping it through a sequence gives the outputs and the last state of one call of `model`. In
     place of `times` it takes `dt`, and `reset_state` does the work of `resets`.
 
-    It refuses `Bidirectional`, `reverse=True`, and any layer after `return_sequence=False`. A
-    function, a `Wrapper` or a Flax module is traced, and refused unless it surely treats all steps
-    apart and alike. If a function comes ahead of the first layer that has an `input_size`, that
-    happens at the first call.
+    With `return_sequence=False`, each output is the model's for the steps so far.
+
+    It refuses `Bidirectional` and `reverse=True`. A function, a `Wrapper` or a Flax module is
+    traced, and refused unless it surely treats all steps apart and alike. If a function comes ahead
+    of the first layer that has an `input_size`, that happens at the first call.
 
     Args:
         model: A `Recurrence`, or any model that holds some. A cell is returned as it is.

@@ -121,7 +121,8 @@ class _StandIn(Recurrence):
     ) -> tuple[PyTree, State]:
         real = Recurrence(self.cell, time_major=self.time_major)
         axes = checked_sequence(self, xs)
-        _require_steps(real, xs)
+        if not _has_steps(xs):
+            raise _refusal(real, "its input is no sequence, as after return_sequence=False")
         if axes[axis := 0 if self.time_major else len(axes) - 1] != LENGTH:
             raise WrongAxisError(f"as_cell: expected {real!r} to run along T, got axes {axes}.")
         flags, arrays = split_flags({k: v for k, v in context.items() if v is not None})
@@ -150,7 +151,6 @@ class _Checked(Wrapper):
     def __call__(
         self, params: Params, state: State, x: PyTree, **context: PyTree
     ) -> tuple[PyTree, State]:
-        _require_steps(self.original, x)
         flags, arrays = split_flags({k: v for k, v in context.items() if v is not None})
         key = {name: arrays.pop(name) for name in arrays.keys() & {"key"}}
 
@@ -159,7 +159,9 @@ class _Checked(Wrapper):
             return self.layer(params, state, x, **dict(flags), **key, **arrays)
 
         rest = params, x, arrays
-        if (axis := self._among_samples(x)) is not None and not _has_steps((params, arrays)):
+        if not _has_steps(rest) and not jax.tree.leaves(state):  # a head on the last output
+            y = jax.eval_shape(call, state, key, rest)[0]
+        elif (axis := self._among_samples(x)) is not None and not _has_steps((params, arrays)):
             y = _lengthened(jax.eval_shape(call, state, key, _sized(rest, 1))[0], axis)
         else:
             y = self._traced(call, state, key, rest)
@@ -197,11 +199,6 @@ def _refusal(layer: Layer, reason: str) -> NotCausalError:
         f"as_cell: {layer!r} cannot take one step at a time, since {reason}. Expected forward "
         "Recurrences, and between them only what treats all steps apart and alike."
     )
-
-
-def _require_steps(layer: Layer, x: PyTree) -> None:
-    if not _has_steps(x):
-        raise _refusal(layer, "its input is no sequence, as after return_sequence=False")
 
 
 def _has_steps(tree: PyTree) -> bool:

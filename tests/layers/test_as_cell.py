@@ -121,9 +121,8 @@ def test_it_is_a_cell_for_rollout_and_recurrence_and_takes_dt():
 
 @pytest.mark.slow
 def test_the_output_of_the_last_step_is_that_of_the_steps_so_far():
-    params = random_params(RNN)
-    got = stepped(jc.Recurrence(GRU, return_sequence=False), params, XS)
-    assert_close(got, RNN(params, None, XS))
+    params = random_params(HEADED)
+    assert_close(stepped(HEADED, params, XS), jc.Chain(RNN, *HEADED.layers[1:])(params, None, XS))
 
 
 @pytest.mark.slow
@@ -206,6 +205,14 @@ class Flipped(jc.Recurrence):
 
 
 LAST = jc.Recurrence(GRU, return_sequence=False)
+HEADED = jc.Chain(LAST, jc.Dense(2, 2), jax.nn.softmax)
+
+
+def test_a_recurrence_over_a_batch_of_last_outputs_is_refused():
+    with pytest.raises(ValueError, match="as_cell: .*Recurrence"):
+        jax.eval_shape(
+            jc.as_cell(model := jc.Chain(LAST, RNN)), random_params(model), None, XS[:, 0]
+        )
 
 
 @pytest.mark.parametrize(
@@ -213,7 +220,8 @@ LAST = jc.Recurrence(GRU, return_sequence=False)
     [
         (jc.Chain(RNN, jc.Bidirectional(GRU)), r"Bidirectional\(GRUCell.* looks ahead"),
         (jc.Residual(jc.Recurrence(GRU, reverse=True)), r"reverse=True\) .* looks ahead"),
-        (jc.Chain(LAST, jc.Dense(2, 1)), r"Dense\(2, 1\) .* after return_sequence=False"),
+        (around(lambda f, p, h, x: f(p, h, x[..., -1:, :]))(LAST), "Recurrence"),
+        (around(lambda f, p, h, x: (x + f(p, h, x)[0][..., None, :], h))(HEADED), "the last step"),
         (jc.Chain(GRU, RNN), r"GRUCell\(2, 2\) .* outside any Recurrence"),
         (jc.Chain(RNN, jc.Dense(2, 2, activation=MIXING["cumsum"])), "Dense.* its cumsum may mix"),
         (jc.Chain(RNN, jnp.squeeze), "squeeze"),
