@@ -94,7 +94,7 @@ def compiled(function, cell, parallel, params, xs):
     jitted = jax.jit(functools.partial(function, cell, parallel))
     whole = jitted.lower(params, xs).compile()
     size = whole.memory_analysis().temp_size_in_bytes
-    if size <= MOST_BYTES:
+    if function is forward or size <= MOST_BYTES:
         return functools.partial(whole, params, xs), size
 
     def by_halves():
@@ -109,6 +109,8 @@ def wide_row(cell, budget):
     for function in (forward, gradient):
         both = [compiled(function, cell, flag, *args) for flag in (False, True)]
         calls, sizes = zip(*both, strict=True)
+        if jax.default_backend() == "cpu":  # A GPU's products are in TF32.
+            require_close(calls[1](), calls[0](), 1e-3)
         times = timing.medians(dict(enumerate(calls)), budget=budget)
         figures += map(timing.milliseconds, times.values())
     return f"`{cell!r}`", *figures, *(f"{size / 1e9:.2f}" for size in sizes)

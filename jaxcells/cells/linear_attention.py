@@ -83,13 +83,12 @@ def _episodes(reset: Array | None, size: int) -> tuple[Array, Array]:
 class _Chunk(NamedTuple):
     """A chunk as affine maps of the memory S before it, or of `initial` after a reset."""
 
-    q: Array
-    k: Array
     u: Array  # δ = u − w S
     w: Array | None
-    attention: Array  # reads = decay q S + attention δ
-    decay: Array
-    remaining: Array  # S′ = decay[−1] S + kᵀ (remaining δ)
+    queries: Array  # reads = queries S + attention δ
+    attention: Array
+    decay: Array  # S′ = decay S + keysᵀ δ
+    keys: Array
     anew: Array  # whether there was a reset by each step
     lasting: Array  # whether there is none after it
 
@@ -111,17 +110,16 @@ def _chunked(
 
 def _across(initial: Array | None, memory: Array, chunk: _Chunk) -> tuple[Array, Array]:
     """The memory after a chunk, and what its steps read."""
-    q, k = chunk.q, chunk.k
+    q, k = chunk.queries, chunk.keys
     delta = chunk.u if chunk.w is None else chunk.u - chunk.w @ memory
-    written = chunk.remaining * delta
+    within = chunk.attention @ delta
     if initial is None:
         recalled = q @ memory
     else:  # Both factors of a product are masked, or an overflow would cross a reset as 0 × ∞.
         recalled = jnp.where(chunk.anew, q @ initial, jnp.where(chunk.anew, 0, q) @ memory)
-        k, written = (jnp.where(chunk.lasting, factor, 0) for factor in (k, written))
+        k, delta = (jnp.where(chunk.lasting, factor, 0) for factor in (k, delta))
         memory = jnp.where(chunk.anew[-1, 0], initial, memory)
-    memory = chunk.decay[-1, 0] * memory + k.T @ written
-    return memory, chunk.decay * recalled + chunk.attention @ delta
+    return chunk.decay * memory + k.T @ delta, recalled + within
 
 
 def _within(initial: Array | None, drives: Drive, reset: Array | None) -> _Chunk:
@@ -138,7 +136,8 @@ def _within(initial: Array | None, drives: Drive, reset: Array | None) -> _Chunk
     between = jnp.where(sees, decay_over(g * jnp.tri(len(g), k=-1, dtype=g.dtype)), 0)
     decay = decay_over(g)  # of the memory that the step's episode began with
     attention = between * jnp.where(sees, q @ k.T, 0)
-    chunk = _Chunk(q, k, v, None, attention, decay, between[-1, :, None], anew, sees[-1, :, None])
+    keys, lasting = between[-1, :, None] * k, sees[-1, :, None]
+    chunk = _Chunk(v, None, decay * q, attention, decay[-1, 0], keys, anew, lasting)
     if beta is None:
         return chunk
     if initial is not None:
