@@ -50,6 +50,7 @@ from jaxcells.layers.recurrence import Recurrence
 from jaxcells.layers.reset import reset_state
 from jaxcells.layers.residual import Residual
 from jaxcells.layers.rollout import rollout
+from jaxcells.layers.rtrl import RTRL, RTRLState
 from jaxcells.layers.zoneout import Zoneout
 from jaxcells.linalg.jacobian import jacobian
 from jaxcells.linalg.kron import kron_matvec
@@ -79,6 +80,7 @@ __all__ = [
     "LTC",
     "RK4",
     "ROCK4",
+    "RTRL",
     "AntisymmetricRNNCell",
     "Auto",
     "Bidirectional",
@@ -125,6 +127,7 @@ __all__ = [
     "PerSample",
     "RMSNorm",
     "RNNCell",
+    "RTRLState",
     "Recurrence",
     "Relaxation",
     "Residual",

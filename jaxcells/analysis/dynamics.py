@@ -13,7 +13,7 @@ from jaxcells.core.layer import Layer, filled_in
 from jaxcells.core.placement import common_dtype, widened
 from jaxcells.core.stateful import input_for
 from jaxcells.core.types import Params, PyTree, State
-from jaxcells.layers.checks import check_cell
+from jaxcells.layers.checks import check_cell, check_offline
 
 System: TypeAlias = Layer | Field
 
@@ -24,6 +24,7 @@ def check_system(owner: str, cell: Any) -> None:
         raise TypeError(f"{owner}: expected a cell or a field, got {cell!r}.")
     if isinstance(cell, Layer):
         check_cell(owner, cell)
+        check_offline(owner, cell, "Give the cell inside it, and state.inner.")
 
 
 def evaluate(cell: System, params: Params, state: State, x: Array, **context: Any) -> State:

@@ -35,6 +35,7 @@ class Description:
     stepwise: bool = False
     # Where the batch axes begin in the input and in the output; None if the layer cannot tell.
     batch_from: tuple[int, int] | None = None
+    online: bool = False  # whether it is, or holds, an `RTRL`
 
     @property
     def reads_sequences(self) -> bool:

@@ -73,6 +73,8 @@ class Component(ABC):
 
     def _described(self, inner: list[Description]) -> Description:
         """What holds whatever it does with those inside it. A subclass adds what it knows."""
+        if online := [index for index, part in enumerate(inner) if part.online]:
+            _check_no_params(self, self._inner[: online[-1]])
         # A layer that looks at the whole batch may count in its `input_size` what it adds to x.
         spec = InputSpec.of(self, getattr(self, "input_size", None))
         return Description(
@@ -84,6 +86,7 @@ class Component(ABC):
             or any(is_trained(p.trained) for p in inner),
             needs_t0=any(part.needs_t0 for part in inner),
             refuses_negative_dt=any(part.refuses_negative_dt for part in inner),
+            online=bool(online),
             filler=0,
             time_major=bool(getattr(self, "time_major", any(part.time_major for part in inner))),
         )
@@ -196,6 +199,15 @@ def filled_in(state: State, initial: State) -> State:
         held = {name: part for name, part in state.items() if jax.tree.leaves(part)}
         return held | {name: filled_in(state.get(name), part) for name, part in initial.items()}
     return initial if state is None else state
+
+
+def _check_no_params(owner: Component, ahead_of_rtrl: list[Component]) -> None:
+    """Their gradient would miss every earlier step, and give no sign of it."""
+    for part in filter(_param_shapes, ahead_of_rtrl):
+        raise TypeError(
+            f"{name_of(owner)}: expected no layer with params ahead of an RTRL, which carries the "
+            f"derivative in its own only, got {part!r}. Put one RTRL around both."
+        )
 
 
 def _among(items: Iterable[object], within: tuple[int, ...] = ()) -> Iterator[Component]:

@@ -1,4 +1,4 @@
-"""Refusing, while it is traced, a solve that cannot fit in memory."""
+"""Refusing, while it is traced, work that cannot fit in memory."""
 
 import math
 
@@ -17,11 +17,11 @@ def fits(arrays: PyTree) -> bool:
     return jax.export.is_symbolic_dim(needed) or needed < 2**30 or needed <= _available()
 
 
-def check_fits(arrays: PyTree, what: str, advice: str) -> None:
+def check_fits(arrays: PyTree, what: str, advice: str, owner: str = "solve") -> None:
     """Require that it has."""
     if not fits(arrays):
         raise ValueError(
-            f"solve: {what} would take {_needed(arrays) / 2**30:.3g} GiB; expected at most the "
+            f"{owner}: {what} would take {_needed(arrays) / 2**30:.3g} GiB; expected at most the "
             f"{_available() / 2**30:.3g} GiB that the device has. {advice}"
         )
 

@@ -15,9 +15,16 @@ def check_cell(owner: object, cell: Any) -> None:
         raise TypeError(f"{name_of(owner)}: expected a cell, got the sequence layer {cell!r}.")
 
 
+def check_offline(owner: object, cell: Layer, advice: str) -> None:
+    """Require a cell with no `RTRL` in it, for what would take a sensitivity for a state."""
+    if cell._description.online:
+        raise TypeError(f"{name_of(owner)}: expected a cell without RTRL, got {cell!r}. {advice}")
+
+
 def check_sized_cell(owner: object, cell: Any) -> None:
-    """Require a cell that declares its `input_size`."""
+    """Require a cell that declares its `input_size`, and whose state an ODE may move."""
     check_cell(owner, cell)
+    check_offline(owner, cell, "Put the RTRL around the whole cell.")
     if not hasattr(cell, "input_size"):
         raise TypeError(f"{name_of(owner)}: expected a cell with an input_size, got {cell!r}.")
 

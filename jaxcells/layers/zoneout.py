@@ -17,7 +17,7 @@ from jaxcells.core.mapping import key_for_shard
 from jaxcells.core.placement import select, widened
 from jaxcells.core.types import Params, PyTree, Shape, State
 from jaxcells.core.wrapper import Wrapper
-from jaxcells.layers.checks import check_cell
+from jaxcells.layers.checks import check_cell, check_offline
 
 _LEVELS = 2**16  # An entry draws 16 bits, so the rate is rounded to a multiple of 1 / 65,536.
 
@@ -53,6 +53,7 @@ class Zoneout(Wrapper):
 
     def __post_init__(self) -> None:
         check_cell(self, self.cell)
+        check_offline(self, self.cell, "Put the Zoneout inside the RTRL.")
         check_rate(self, rate=self.rate)
         object.__setattr__(self, "layer", self.cell)
 

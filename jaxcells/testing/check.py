@@ -49,6 +49,7 @@ def check_cell(cell: Layer, *, tolerance: float = 1e-10, **context: Any) -> None
     if not isinstance(cell, Layer) or not hasattr(cell, "input_size"):
         raise TypeError(f"check_cell: expected a cell that declares input_size, got {cell!r}.")
     checks.check_cell("check_cell", cell)
+    checks.check_offline("check_cell", cell, "It has no second derivatives: check the cell inside.")
     check_number("check_cell", tolerance=tolerance)
     if drawn := context.keys() & {"dt", *KEYS}:
         raise TypeError(
