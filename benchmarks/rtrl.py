@@ -14,6 +14,12 @@ from benchmarks.timing import environment, medians, milliseconds, table
 
 STEPS = 200
 LAGS = 6, 10
+ADD_RATE = 0.03
+
+
+def descended(params, gradient, rate):
+    """The params after a step of gradient descent."""
+    return jax.tree.map(lambda p, g: p - rate * g, params, gradient)
 
 
 def by_rtrl(cell, rate, params, xs, targets):
@@ -27,7 +33,7 @@ def by_rtrl(cell, rate, params, xs, targets):
     def step(carry, example):
         params, state, _ = carry
         gradient, state = jax.grad(loss, has_aux=True)(params, state, *example)
-        return (jax.tree.map(lambda p, g: p - rate * g, params, gradient), state, gradient), None
+        return (descended(params, gradient, rate), state, gradient), None
 
     start = params, model.init_state(params), params
     return jax.lax.scan(step, start, (xs, targets))[0][::2]
@@ -79,20 +85,17 @@ def add_task(seed, steps):
     xs, labels = (jnp.stack([a, 1 - a], -1) for a in (bits, chance))
 
     model = jc.Chain(jc.RTRL(jc.RNNCell(2, 32)), jc.Dense(32, 2))
-    params, optimiser = model.init(key), optax.adam(1e-3)
+    params = model.init(key)
 
     def loss(params, state, x, label):
         logits, state = model(params, state, x)
         return optax.softmax_cross_entropy(logits, label), state
 
     def step(carry, example):
-        params, moments, state = carry
-        (value, state), gradient = jax.value_and_grad(loss, has_aux=True)(params, state, *example)
-        updates, moments = optimiser.update(gradient, moments)
-        return (optax.apply_updates(params, updates), moments, state), value
+        (value, state), gradient = jax.value_and_grad(loss, has_aux=True)(*carry, *example)
+        return (descended(carry[0], gradient, ADD_RATE), state), value
 
-    start = params, optimiser.init(params), model.init_state(params, xs[0])
-    losses = jax.lax.scan(step, start, (xs, labels))[1]
+    losses = jax.lax.scan(step, (params, model.init_state(params)), (xs, labels))[1]
     entropies = jax.scipy.special.entr(labels).sum(-1)
     return [float(values[-steps // 10 :].mean()) for values in (losses, entropies)]
 
