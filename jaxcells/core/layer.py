@@ -203,7 +203,7 @@ def filled_in(state: State, initial: State) -> State:
 
 def _check_no_params(owner: Component, ahead_of_rtrl: list[Component]) -> None:
     """Their gradient would miss every earlier step, and give no sign of it."""
-    for part in filter(_param_shapes, ahead_of_rtrl):
+    for part in filter(param_shapes, ahead_of_rtrl):
         raise TypeError(
             f"{name_of(owner)}: expected no layer with params ahead of an RTRL, which carries the "
             f"derivative in its own only, got {part!r}. Put one RTRL around both."

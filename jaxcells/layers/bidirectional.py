@@ -15,7 +15,7 @@ from jaxcells.core.checks import check_choice, name_of
 from jaxcells.core.description import Description
 from jaxcells.core.layer import Layer
 from jaxcells.core.types import Params, State
-from jaxcells.layers.checks import check_cell, check_options, checked_sequence
+from jaxcells.layers.checks import check_cell, check_offline, check_options, checked_sequence
 from jaxcells.layers.container import Container, child_context
 from jaxcells.layers.recurrence import Recurrence
 from jaxcells.layers.schedule import make_schedule, t0_for
@@ -65,6 +65,7 @@ class Bidirectional(Container):
         check_choice(self, "merge", self.merge, ("concat", "sum", "mean"))
         check_options(self, self._flags)
         for cell in self._cells:
+            check_offline(self, cell, "Reading both ways cannot be online: give the cell inside.")
             Recurrence(cell, **self._flags)  # It refuses what cannot be fused.
         specs = [cell._description.input for cell in self._cells]
         if all(spec.is_exact for spec in specs) and specs[0] != specs[1]:

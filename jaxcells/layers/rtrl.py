@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -200,11 +201,14 @@ class RTRL(Wrapper):
         size, dtype = Coordinates(sample, 0).size, real_dtype(common_dtype(inner))
         moving = reaching(self.cell, params)
         zeros = jax.tree.map(lambda a: jnp.zeros((size, *a.shape), a.dtype), cast(moving, dtype))
-        needed = [(a.shape, a.dtype) for a in jax.tree.leaves(zeros)] + [((size, size), dtype)]
+        parts = jax.tree.leaves(zeros)
+        count = sum(part.size for part in jax.tree.leaves(moving))
+        held = math.prod(batch) * sum(part.size * part.dtype.itemsize for part in parts)
+        needed = [(part.shape, part.dtype) for part in parts] + [((size, size), dtype)]
         check_fits(
             [jax.ShapeDtypeStruct(batch + shape, dtype) for shape, dtype in needed],
-            f"the sensitivity of {size} states to {sum(a.size for a in jax.tree.leaves(moving))} "
-            f"params{f', for a batch of {batch},' if batch else ''}",
+            f"the sensitivity of {size} states to {count} params, for the batch axes {batch}, is "
+            f"{held // 2**20} MiB. A step with it",
             "Use a smaller cell or batch, or backpropagate through a Recurrence.",
             owner=name_of(self),
         )

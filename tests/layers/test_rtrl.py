@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -107,7 +108,7 @@ def test_layers_around_it():
         return jc.Chain(jnp.tanh, jc.MixedPrecision(jc.Residual(cell)), jc.Dense(2, 1))
 
     cell = jc.RNNCell(2, 2)
-    assert_exact(around(cell), around(jc.RTRL(cell)))
+    assert_exact(around(cell), around(jc.as_cell(jc.Recurrence(jc.RTRL(cell)))))
 
 
 @slow
@@ -277,8 +278,9 @@ def test_a_readout_takes_no_room():
 @pytest.mark.parametrize(("units", "batch"), [(8192, ()), (64, (10**7,))])
 def test_a_sensitivity_too_large_is_refused_with_its_size(units, batch):
     model, x = jc.RTRL(jc.RNNCell(2, units)), jax.ShapeDtypeStruct((*batch, 2), jnp.float32)
-    size = f"{units} states to {units * (units + 4)} params"
-    with pytest.raises(ValueError, match=f"RTRL: the sensitivity of {size}.* would take .* GiB"):
+    count = units * (units + 4)
+    held = math.prod(batch) * units * count * 4 // 2**20
+    with pytest.raises(ValueError, match=f"RTRL: .* {units} states to {count} .* is {held} MiB"):
         jax.eval_shape(lambda x: model(model.init(KEY), None, x), x)
 
 
@@ -292,6 +294,7 @@ ONLINE = jc.RTRL(jc.RNNCell(2, 2))
         (lambda: jc.setup(KEY, jc.RTRL(jc.Dense(2, 2))), "RTRL: expected a cell with a floating"),
         (lambda: jc.RTRL(jc.Residual(ONLINE)), "RTRL: expected a cell without RTRL"),
         (lambda: jc.Zoneout(ONLINE, 0.1), "Put the Zoneout inside the RTRL"),
+        (lambda: jc.Bidirectional(ONLINE), "Bidirectional: expected a cell without RTRL"),
         (lambda: jc.Recurrence(ONLINE, fused=True), "fused=True cannot take RTRL"),
         (lambda: jc.setup(KEY, jc.Chain(jc.Dense(2, 2), ONLINE)), "ahead of an RTRL.* got Dense"),
         (lambda: jc.setup(KEY, jc.Chain(ONLINE, ONLINE)), "ahead of an RTRL"),
