@@ -14,6 +14,7 @@ import jax
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from jaxcells._jax.elementwise import has_custom_rule, is_elementwise
 from jaxcells._jax.fingerprint import fingerprint
 from jaxcells._jax.graph import Graph, Labels
 from jaxcells._jax.intervals import Interval
@@ -103,6 +104,11 @@ class Program:
     def traits(self) -> Traits:
         """What the function does with `t` and `y`."""
         return Traits.of(self.graph)
+
+    @functools.cached_property
+    def is_elementwise(self) -> bool:
+        """Whether entry i of its one result is sure to read no entry of y but entry i."""
+        return is_elementwise(self._graph(has_custom_rule))
 
     @functools.cached_property
     def primitives(self) -> frozenset[str]:

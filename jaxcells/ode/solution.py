@@ -112,6 +112,7 @@ class Solution:
             before the effect. Rows past `count` are NaN.
         t_end: Where the solve ended.
         y_end: The state there, after any effect. On a failure, the last that was accepted.
+        brownian: From `solve_sde`, W at `ts`, which is 0 at the start. Otherwise None.
 
     Example:
         >>> sol = jc.solve(lambda t, y, k: -k * y, 1.0, [0, 2], 1.0, dense=True)
@@ -128,6 +129,7 @@ class Solution:
     y_end: PyTree
     _dense: DenseOutput | None = dataclasses.field(default=None, repr=False)
     _cause: Cause | None = dataclasses.field(default=None, repr=False)
+    brownian: PyTree = None
 
     @property
     def ok(self) -> Array:

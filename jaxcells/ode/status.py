@@ -70,10 +70,12 @@ class Reason(enum.IntEnum):
     FIXED_STEP = 33
     BAD_EFFECT = 43
     NO_RESTART = 53
+    NOISY_STEP = 93
     BAD_TIMES = 4
     COARSE_TIMES = 14
     COARSE_STAMPS = 24
     EARLY_JUMP = 34
+    BACKWARD_NOISE = 94
     EVENT = 5
     MAX_EVENTS = 6
 
@@ -149,6 +151,10 @@ _ADVICE = {
     "equations of mass_matrix after the jump. Check that they have one, or make the jump a ramp.",
     Reason.FIXED_STEP: "a later step was unstable, or gave NaN or infinity. Raise fixed_steps, or "
     "leave it out to let the solver choose the steps.",
+    Reason.NOISY_STEP: "the next step gave NaN or infinity. Check y0, args and the domains of "
+    "drift and diffusion. If the steps are unstable, shorten them, or use method=Trapezoid().",
+    Reason.BACKWARD_NOISE: "expected t0 and then ts to increase, since noise has a direction in "
+    "time. Write a reverse-time equation in s = -t.",
     Reason.BAD_EFFECT: "an effect gave NaN or infinity, or a state for which the algebraic "
     "equations have no solution. Check the effects and args.",
     Reason.SLIDING: "the solution slides along a switch in f, since both sides push towards it, "

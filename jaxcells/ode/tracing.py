@@ -44,22 +44,17 @@ def trace_equation(
     events: Sequence[Event | Jumps] = (),
 ) -> tuple[Equation, tuple[Array, ...]]:
     """Trace `f`, any given Jacobian and the events; return the equation and its constants."""
-    leaves, structure = jax.tree.flatten(args)
-    # Python's integers, flags and strings stay as they are, so that `f` can branch on them.
-    dynamic = [isinstance(v, jax.Array | np.ndarray | np.inexact | float | complex) for v in leaves]
-    arrays = [leaf for leaf, flag in zip(leaves, dynamic, strict=True) if flag]
+    arrays, args_from = split_args(args)
     axes |= varying_axes(arrays)
     arrays = vary(arrays, axes)
 
     def unpacked(
         function: Callable[..., Any], arrays: list[Array], t: Array, y: Array, *rest: Array
     ) -> Any:
-        values = iter(arrays)
-        filled = [next(values) if flag else v for v, flag in zip(leaves, dynamic, strict=True)]
-        return function(t, layout.unravel(y), jax.tree.unflatten(structure, filled), *rest)
+        return function(t, layout.unravel(y), args_from(arrays), *rest)
 
     def like_y0(name: str, value: PyTree) -> Array:
-        return vary(layout.ravel(_checked_state(name, value, layout), dtype), axes)
+        return vary(layout.ravel(checked_state(name, value, layout), dtype), axes)
 
     def rhs(*inputs: Any) -> Array:
         return like_y0("f", unpacked(f, *inputs))
@@ -118,6 +113,20 @@ def trace_equation(
     return equation, tuple(pool)
 
 
+def split_args(args: PyTree) -> tuple[list[Array], Callable[[list[Array]], PyTree]]:
+    """The leaves of `args` that are traced, and a function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(args)
+    # Python's integers, flags and strings stay as they are, so that `f` can branch on them.
+    dynamic = [isinstance(v, jax.Array | np.ndarray | np.inexact | float | complex) for v in leaves]
+
+    def args_from(arrays: list[Array]) -> PyTree:
+        values = iter(arrays)
+        filled = [next(values) if flag else v for v, flag in zip(leaves, dynamic, strict=True)]
+        return jax.tree.unflatten(structure, filled)
+
+    return [leaf for leaf, flag in zip(leaves, dynamic, strict=True) if flag], args_from
+
+
 def _checked_condition(value: object) -> Array:
     expected = "solve: expected an Event's condition to return"
     if not hasattr(value, "shape") and not isinstance(value, int | float):
@@ -130,7 +139,8 @@ def _checked_condition(value: object) -> Array:
     return array
 
 
-def _checked_state(name: str, state: PyTree, layout: Layout) -> PyTree:
+def checked_state(name: str, state: PyTree, layout: Layout) -> PyTree:
+    """What the function of that name returned, which must be like `y0`."""
     got = Layout.of(state)
     if (got.structure, got.shapes) != (layout.structure, layout.shapes):
         raise ValueError(
