@@ -49,6 +49,8 @@ def test_a_pickle_loads_and_reproduces(source, path):
     entry = pickle.loads(path.read_bytes())
     loaded, fresh = entry["value"], build(source)
     assert type(loaded) is type(fresh)
+    if path == path_of("Recurrence(own.Square(2, peephole=True))"):  # It keeps 0.2.0's default.
+        fresh = dataclasses.replace(fresh, fused=False)
     if isinstance(fresh, jc.Layer | jc.Field):
         assert loaded == fresh and hash(loaded) == hash(fresh)
         assert repr(loaded) == repr(fresh) and vars(loaded) == vars(fresh)
