@@ -35,6 +35,7 @@ from jaxcells.continuous.neural_ode import NeuralODE
 from jaxcells.continuous.ode_cell import ODECell
 from jaxcells.continuous.ode_rnn import ODERNNCell
 from jaxcells.continuous.relaxation import Relaxation
+from jaxcells.continuous.sde_cell import SDECell
 from jaxcells.core.cell import Cell
 from jaxcells.core.layer import Layer, setup
 from jaxcells.core.mapping import PerSample
@@ -57,14 +58,16 @@ from jaxcells.linalg.kron import kron_matvec
 from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.events.declared import Event, Jumps
 from jaxcells.ode.methods.auto import Auto
-from jaxcells.ode.methods.classical import RK4, Euler
+from jaxcells.ode.methods.classical import RK4, Euler, Heun
 from jaxcells.ode.methods.dop853 import DOP853
 from jaxcells.ode.methods.dopri5 import Dopri5
 from jaxcells.ode.methods.rock4 import ROCK4
 from jaxcells.ode.methods.rodas4 import Rodas4
 from jaxcells.ode.methods.rodas5p import Rodas5P
 from jaxcells.ode.methods.rosenbrock23 import Rosenbrock23
+from jaxcells.ode.methods.trapezoid import Trapezoid
 from jaxcells.ode.methods.tsit5 import Tsit5
+from jaxcells.ode.noise.solve import solve_sde
 from jaxcells.ode.path import Path
 from jaxcells.ode.solution import Solution
 from jaxcells.ode.solve import solve
@@ -102,6 +105,7 @@ __all__ = [
     "GRUCell",
     "GRUDCell",
     "GatedCell",
+    "Heun",
     "IndRNNCell",
     "InterpolatingAdjoint",
     "Jumps",
@@ -135,10 +139,12 @@ __all__ = [
     "Rodas5P",
     "Rosenbrock23",
     "S5Cell",
+    "SDECell",
     "SLSTMCell",
     "Solution",
     "SolveError",
     "Status",
+    "Trapezoid",
     "Tsit5",
     "Wrapper",
     "Zoneout",
@@ -152,6 +158,7 @@ __all__ = [
     "rollout",
     "setup",
     "solve",
+    "solve_sde",
     "state_jacobian",
     "steady_state",
 ]

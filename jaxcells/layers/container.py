@@ -94,7 +94,7 @@ def _carries_state(child: Layer) -> bool:
     return bool(jax.tree.leaves(jax.eval_shape(lambda: setup(jax.random.key(0), child)[1])))
 
 
-def child_context(child: Layer, index: int, context: dict[str, Any]) -> dict[str, Any]:
+def child_context(child: Component, index: int, context: dict[str, Any]) -> dict[str, Any]:
     """The keywords that a child takes, with keys of its own."""
     context = context_for(child, context)
     return context | {n: jax.random.fold_in(context[n], index) for n in KEYS if n in context}

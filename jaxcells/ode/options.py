@@ -21,6 +21,7 @@ from jaxcells.ode.adjoint import InterpolatingAdjoint
 from jaxcells.ode.methods.auto import Auto
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.methods.rodas5p import Rodas5P
+from jaxcells.ode.methods.trapezoid import Trapezoid
 from jaxcells.ode.problem import DEFAULT_ATOL
 
 _EXCLUSIVE = (
@@ -54,6 +55,8 @@ class Options:
 
     def __post_init__(self) -> None:
         method, adjoint, pattern = self.method, self.adjoint, self.jac_sparsity
+        if isinstance(method, Trapezoid):
+            raise TypeError("solve: got Trapezoid(), which is for solve_sde; use Rosenbrock23().")
         if not isinstance(method, Method | Auto):
             raise TypeError(f"solve: expected a method such as Rodas5P(), with (), got {method!r}.")
         check_count("solve", max_steps=self.max_steps)

@@ -1,4 +1,4 @@
-"""Euler and RK4, which have no error estimate."""
+"""Euler, Heun and RK4, which have no error estimate."""
 
 import dataclasses
 
@@ -9,6 +9,8 @@ from jaxcells.ode.methods.explicit import Explicit, Tableau
 class Euler(Explicit):
     """The explicit Euler method, of order 1, with linear dense output. It needs `fixed_steps`.
 
+    In `solve_sde` it is the Euler-Maruyama method.
+
     Example:
         >>> sol = jc.solve(lambda t, y, _: -y, 1.0, [0, 1], method=jc.Euler(), fixed_steps=2)
         >>> print(sol.ys)  # (1 − 1/2)²
@@ -17,6 +19,22 @@ class Euler(Explicit):
 
     order = 1
     tableau = Tableau(A=(), c=(), b=(1.0,), dense=())
+
+
+@dataclasses.dataclass(frozen=True)
+class Heun(Explicit):
+    """The explicit trapezoidal rule, and the default of `solve_sde`.
+
+    In `solve` it needs `fixed_steps`, and has order 2, as its dense output has.
+
+    Example:
+        >>> sol = jc.solve(lambda t, y, _: -y, 1.0, [0, 1], method=jc.Heun(), fixed_steps=1)
+        >>> print(sol.ys)  # 1 − 1 + 1/2
+        [1.  0.5]
+    """
+
+    order = 2
+    tableau = Tableau(A=((1.0,),), c=(1.0,), b=(1 / 2, 1 / 2), dense=((1 / 2, -1 / 2),))
 
 
 @dataclasses.dataclass(frozen=True)

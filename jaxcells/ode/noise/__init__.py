@@ -1,0 +1,1 @@
+"""Stochastic differential equations, by equal steps in a scan."""

@@ -1,0 +1,47 @@
+"""`SDECell`, with its noise off and on, against its steps in NumPy."""
+
+import jax
+import numpy as np
+
+import jaxcells as jc
+from tests.conformance.case import Case
+from tests.conformance.cases.fields import gru_ode
+
+STEPS = 3
+
+
+class WithOneKey(jc.SDECell):
+    """The suite gives no key. With this one every sample and step has the same normal numbers."""
+
+    def step(self, params, state, x, *, dt=1.0):
+        return super().step(params, state, x, dt=dt, key=jax.random.key(5))
+
+
+def normals():
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(5), 2), 0)
+    return np.asarray(jax.random.normal(key, (STEPS, 3), float))
+
+
+def quiet_euler(p, h, x, *, dt):
+    for _ in range(STEPS):
+        h = h + dt / STEPS * gru_ode(p["field"], h, x)
+    return h, h
+
+
+def ito_heun(p, h, x, *, dt):
+    weight, bias, size = p["diffusion"]["weight"], p["diffusion"]["bias"], dt / STEPS
+
+    def change(h, dw):
+        g = np.tanh(weight @ h + bias)
+        return size * (gru_ode(p["field"], h, x) - g * (1 - g**2) * np.diag(weight) / 2) + g * dw
+
+    for dw in np.sqrt(size) * normals():
+        h = h + (change(h, dw) + change(h + change(h, dw), dw)) / 2
+    return h, h
+
+
+PARTS = jc.GRUODE(2, 3), jc.Dense(3, 3, activation=jax.numpy.tanh)
+CASES = [
+    Case(jc.SDECell(*PARTS, calculus="stratonovich", steps=STEPS, method=jc.Euler()), quiet_euler),
+    Case(WithOneKey(*PARTS, calculus="ito", steps=STEPS), ito_heun),
+]
