@@ -51,7 +51,9 @@ def order(solve, error, count=1000):
 
 
 @slow
-@pytest.mark.parametrize(("method", "expected"), zip(METHODS, [0.5, 1, 0.5], strict=True), ids=repr)
+@pytest.mark.parametrize(
+    ("method", "expected"), [*zip(METHODS, [0.5, 1, 0.5], strict=True)], ids=repr
+)
 def test_strong_order(method, expected):
     def error(sol):
         return np.abs(sol.y_end - exact_gbm(1, sol.brownian[:, -1])).mean()
