@@ -47,8 +47,9 @@ def _entries_read(node: Node, reads: dict[Node, np.ndarray]) -> np.ndarray:
         case "broadcast_in_dim":
             added = [i for i in range(len(shape)) if i not in params["broadcast_dimensions"]]
             return np.broadcast_to(np.expand_dims(args[0], added), shape)
-        case "slice" if params["strides"] is None:
-            return args[0][tuple(map(slice, params["start_indices"], params["limit_indices"]))]
+        case "slice":
+            bounds = params["start_indices"], params["limit_indices"]
+            return args[0][tuple(map(slice, *bounds, params["strides"] or [1] * len(shape)))]
         case "concatenate":
             return np.concatenate(args, params["dimension"])
         case "stack":

@@ -14,8 +14,12 @@ from jaxcells._jax.operation import Arrays, Axes, Linear, LinearMap, Operation, 
 from jaxcells._jax.values import PyTree, is_inexact
 
 
-def in_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """`function(*args)`, which must close over no tracer. A derivative computes the value twice."""
+def in_one_kernel(function: Callable[..., PyTree], *args: PyTree, mapped: bool = False) -> PyTree:
+    """`function(*args)`, which must close over no tracer. A derivative computes the value twice.
+
+    With `mapped` it stays one kernel under `vmap`, where each member then has its own copy of the
+    gradient of what they share.
+    """
     leaves, structure = jax.tree.flatten(args)
     meshless = all(jax.typeof(leaf).sharding.mesh.empty for leaf in leaves)
     if not (meshless and kernel.can_mark()):
@@ -25,13 +29,14 @@ def in_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     )(*leaves)
     flat: Any = jaxpr_as_fun(traced)
     if kernel.fits(traced) and all(map(is_inexact, jax.tree.leaves(shapes))):
-        flat = _Small(flat)
+        flat = _Small(flat, mapped)
     return jax.tree.unflatten(jax.tree.structure(shapes), flat(*leaves))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Small(Operation):
     function: Callable[..., Arrays]
+    mapped: bool
 
     @property
     def plain(self) -> Callable[..., Arrays]:
@@ -61,4 +66,5 @@ class _Small(Operation):
         return self(*primals), linear(*primals, *(t for t in tangents if t is not None))
 
     def vmap(self, args: Arrays, axes: Axes) -> Arrays:
-        return jax.vmap(self.function, axes)(*args)
+        function = jax.vmap(self.function, axes)
+        return (_Small(function, True) if self.mapped else function)(*args)

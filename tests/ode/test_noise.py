@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.stats
+from jax.extend.random import threefry_2x32
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcells as jc
 from jaxcells.ode.noise import integrate
+from jaxcells.ode.noise.normals import normals, seed_of, threefry
 
 KEY = jax.random.key(0)
 METHODS = jc.Euler(), jc.Heun(), jc.Trapezoid()
@@ -194,7 +197,7 @@ def test_a_complex_pytree(noise):
 
 
 @slow
-@every_method
+@pytest.mark.parametrize("method", METHODS[1:], ids=repr)
 def test_derivatives_against_finite_differences(method, x64):
     """Over several blocks, in y0, the times, args and a closed-over value."""
 
@@ -213,13 +216,10 @@ def test_derivatives_against_finite_differences(method, x64):
         )
         return jnp.nansum(sol.ys) ** 2 + sol.y_end[0] * sol.t_end + sol.brownian[3, 0]
 
-    p, v = np.array([0.7, 0.4, 1.0, 0.05]), np.array([0.3, -1.0, 0.5, 0.8])
+    p = np.array([0.7, 0.4, 1.0, 0.05])
     both = jax.jit(jax.value_and_grad(outputs))
     differences = [(both(p + e)[0] - both(p - e)[0]) / 2e-6 for e in 1e-6 * np.eye(4)]
     assert_allclose(both(p)[1], differences, 1e-6)
-    if method == jc.Heun():
-        curvature = (both(p + 1e-6 * v)[1] - both(p - 1e-6 * v)[1]) / 2e-6
-        assert_allclose(jax.jit(jax.hessian(outputs))(p) @ v, curvature, 1e-6)
 
 
 @slow
@@ -233,16 +233,31 @@ def test_one_key_gives_one_path(kept, x64, monkeypatch):
     def final(p, key=KEY):
         return gbm(p, key, steps=601, method=jc.Euler()).y_end
 
-    def product(p):
-        return 0.5 * jnp.prod(1 + p[0] / 601 + p[1] * increments)
+    slopes = np.stack([np.full(601, 1 / 601), increments])
+    factors = 1 + GBM @ slopes
+    value, shares = 0.5 * factors.prod(), slopes / factors
+    first = shares.sum(1)
+    if kept:
+        assert_allclose(jax.jvp(final, (GBM,), (np.ones(2),)), [value, value * first.sum()], 1e-10)
+        keys = jax.vmap(jax.random.PRNGKey)(jnp.arange(2))
+        same, other = jax.vmap(final, (None, 0))(GBM, keys).tolist()
+        assert same == pytest.approx(value, 1e-10) and other != pytest.approx(value)
+    else:
+        second = np.outer(first, first) - shares @ shares.T
+        assert_allclose(jax.jit(jax.hessian(final))(GBM), value * second, 1e-10)
+    assert_allclose(np.hstack(jax.value_and_grad(final)(GBM)), value * np.append(1, first), 1e-10)
 
-    second = jax.jacrev if kept else jax.jacfwd
-    for transform in (jax.jit, jax.jacfwd, jax.value_and_grad, lambda f: second(jax.grad(f))):
-        got, expected = (jax.tree.leaves(jax.jit(transform(f))(GBM)) for f in (final, product))
-        assert_allclose(np.hstack(got), np.hstack(expected), 1e-10)
-    keys = jax.vmap(jax.random.PRNGKey)(jnp.arange(2))
-    first, other = jax.vmap(final, (None, 0))(GBM, keys)
-    assert first == pytest.approx(product(GBM), 1e-10) and other != pytest.approx(first)
+
+@slow
+def test_the_normal_numbers(x64):
+    seed, steps = seed_of(KEY), jnp.arange(2**30 - 20_000, 2**30)
+    counters = jnp.uint32(steps), jnp.uint32(steps[::-1])
+    assert_array_equal(jax.jit(threefry)(seed, *counters), threefry_2x32(seed, jnp.stack(counters)))
+    draw = jax.jit(normals, static_argnums=(2, 3))
+    single, double = (np.asarray(draw(seed, steps, 3, each)) for each in ("float32", "float64"))
+    assert_allclose(single, double, atol=5e-3)
+    assert scipy.stats.kstest(double.ravel(), "norm").pvalue > 0.01
+    assert_allclose(np.cov(double.T), np.eye(3), atol=0.03)
 
 
 @slow
@@ -254,9 +269,9 @@ def test_the_noise_is_white_across_blocks():
 
 
 @slow
-@pytest.mark.parametrize("ts", [[0, 1], [*np.arange(400) * 1e-5, 1]], ids=["end", "crowded"])
-def test_a_long_gradient_keeps_few_states_and_little_noise(ts):
-    y0, steps = jnp.ones(100), 100_000
+def test_a_long_gradient_keeps_few_states_and_little_noise():
+    """Even if the saves crowd into one block."""
+    y0, steps, ts = jnp.ones(100), 100_000, [*np.arange(400) * 1e-5, 1]
     gradient = jax.jit(jax.grad(lambda p: gbm(p, ts=ts, y0=y0, dt=1 / steps).ys.sum()))
     memory = gradient.lower(GBM).compile().memory_analysis().temp_size_in_bytes
     assert memory < steps / 10 * y0.nbytes

@@ -35,7 +35,7 @@ def slope(sizes, errors):
     ("method", "order"),
     [
         *[(jc.Rosenbrock23(), 2), (jc.Rodas4(), 4), (jc.Rodas5P(), 5), (jc.Tsit5(), 5)],
-        *[(jc.Euler(), 1), (jc.RK4(), 4), (jc.Dopri5(), 5), (jc.DOP853(), 8)],
+        *[(jc.Euler(), 1), (jc.Heun(), 2), (jc.RK4(), 4), (jc.Dopri5(), 5), (jc.DOP853(), 8)],
     ],
     ids=repr,
 )
@@ -56,7 +56,7 @@ def test_order_of_convergence(method, order):
     ("method", "order"),
     [
         *[(jc.Rosenbrock23(), 2), (jc.Rodas4(), 3), (jc.Rodas5P(), 4), (jc.Tsit5(), 4)],
-        *[(jc.Euler(), 1), (jc.RK4(), 3), (jc.Dopri5(), 4), (jc.DOP853(), 7)],
+        *[(jc.Euler(), 1), (jc.Heun(), 2), (jc.RK4(), 3), (jc.Dopri5(), 4), (jc.DOP853(), 7)],
     ],
     ids=repr,
 )

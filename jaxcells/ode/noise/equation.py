@@ -46,11 +46,13 @@ class SDE:
         self, constants: Sequence[Array], t: Array, h: Array, y: Array, dw: Array
     ) -> Array:
         """What a step of size `h` adds to `y`, while W gains `dw`."""
-        system, g = self.drift.bind(constants), self.diffusion.bind(constants).rhs
+        system, diffusion = self.drift.bind(constants), self.diffusion.bind(constants)
+        # Where the slope is infinite, as that of √y at 0, the correction counts it as 0.
+        g, tame = diffusion.rhs, diffusion.smooth or diffusion.rhs
 
         def drift(t: Array, y: Array) -> Array:
             f = system.rhs(t, y)
-            return f + self.conversion * self.correction(g, t, y) if self.conversion else f
+            return f + self.conversion * self.correction(tame, t, y) if self.conversion else f
 
         if isinstance(self.method, Trapezoid):
             noise = self.times(g(t, y), dw)

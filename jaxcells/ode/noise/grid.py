@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,11 +13,8 @@ from jaxcells.core.checks import check_count, check_number
 from jaxcells.core.types import DType
 from jaxcells.ode.times import from_start
 
-# So many steps share a key. The noise of a step then depends on its number and not on the blocks,
-# and deriving keys costs little beside drawing from them. Changing it changes every path.
-_STEPS_A_KEY = 16
-# The least length of a block. In a shorter one, drawing and saving cost more than the steps.
-_SHORTEST = 128
+# Blocks have about this many steps or more. In shorter ones, setting up costs more than stepping.
+_BLOCK = 128
 
 
 class Blocks(NamedTuple):
@@ -31,26 +27,14 @@ class Blocks(NamedTuple):
     @classmethod
     def of(cls, ends: np.ndarray) -> "Blocks":
         """Those for saves that come after so many steps each."""
-        steps = length = max(int(ends[-1]), 1)
-        if steps > 2 * _SHORTEST:
-            least = _STEPS_A_KEY * math.ceil(max(_SHORTEST, steps**0.5) / _STEPS_A_KEY)
-            length = min(range(least, 2 * least, _STEPS_A_KEY), key=lambda n: -steps % n)
+        steps = max(int(ends[-1]), 1)
+        length = math.ceil(steps / math.ceil(steps / max(_BLOCK, steps**0.5)))
         saves = np.bincount((ends[ends > 0] - 1) // length).max(initial=1)
         return cls(-(-steps // length), length, int(saves))
 
     def steps(self, block: Array) -> Array:
         """The numbers of the steps of a block."""
         return block * self.length + jnp.arange(self.length, dtype=block.dtype)
-
-    def normals(self, key: Array, block: Array, noises: int, dtype: DType) -> Array:
-        """A row of standard normal numbers for each step of a block."""
-
-        def draw(first: Array) -> Array:
-            shape = min(self.length, _STEPS_A_KEY), noises
-            return jax.random.normal(jax.random.fold_in(key, first), shape, dtype)
-
-        drawn = jax.vmap(draw)(self.steps(block)[::_STEPS_A_KEY])
-        return drawn.reshape(len(drawn) * drawn.shape[1], noises)[: self.length]
 
 
 def starts_and_sizes(saves: Array, ends: Array, steps: Array) -> tuple[Array, Array]:

@@ -5,7 +5,8 @@ the solve runs first, and the derivative then replaces every step that led to no
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +15,21 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxcells._jax import loops
 from jaxcells._jax.arguments import replaced
+from jaxcells._jax.small import in_one_kernel
 from jaxcells._jax.unvmap import borrowed, unvmap_max
 from jaxcells._jax.values import is_inexact
-from jaxcells.core.placement import vary, varying_axes
+from jaxcells.core.placement import select, vary, varying_axes
 from jaxcells.ode.noise.equation import SDE
 from jaxcells.ode.noise.grid import Blocks, starts_and_sizes
+from jaxcells.ode.noise.normals import normals
 from jaxcells.ode.problem import Problem
 
 # Drawing can cost more than stepping, so a gradient keeps the noise of up to so many steps, if that
 # is no more than so many numbers. Past either it draws each block's again.
 _KEPT_STEPS, _KEPT_NUMBERS = 4096, 2**20
+# Launching operations takes most of the time of a small equation, so its loop is one CPU kernel.
+# With more constants than this, a gradient of them for each path would cost more than that saves.
+_FEW_CONSTANTS = 64
 
 
 class Scheme(NamedTuple):
@@ -37,7 +43,7 @@ class Scheme(NamedTuple):
 class Draws(NamedTuple):
     """Which steps are taken, and with what noise."""
 
-    key: Array
+    seed: Array
     ends: Array  # the number of steps up to each save
     wanted: Array  # the number up to the last save that is no padding
 
@@ -49,14 +55,25 @@ class Point(NamedTuple):
     w: Array
 
 
+class Progress(NamedTuple):
+    """How many of the wanted steps gave a finite state, and the last such state."""
+
+    taken: Array  # a float, as every result of a kernel is; `step_ends` sees that it is exact
+    last: Array
+
+
 class Run(NamedTuple):
     """What the scan found. Only `saved` and `starts` have derivatives."""
 
     saved: Point  # meaningless where `Draws.ends` is above `taken`
     starts: Point  # of the blocks
-    taken: Array  # how many of the wanted steps gave a finite state
-    last: Array  # the state after those
+    taken: Array  # see `Progress`
+    last: Array
     normals: Array | None
+
+
+_Carry: TypeAlias = tuple[Array, Progress | None]
+_Inputs: TypeAlias = tuple[Array, Array, Array, Array]  # a step's t, h, ΔW and whether it is wanted
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -64,22 +81,18 @@ def integrate(scheme: Scheme, problem: Problem, draws: Draws) -> Run:
     """Take all the steps."""
     sde, blocks, keeps_noise = scheme
 
-    def block(carry: tuple[Point, Point, Array, Array], number: Array) -> tuple[tuple, tuple]:
-        start, saved, taken, last = carry
-        normals = blocks.normals(draws.key, number, sde.noises, last.dtype)
-        end, points = _steps(scheme, problem, draws.ends, number, normals, start)
-        # A state that is not finite stays so, since a step adds to it.
-        sound = jnp.isfinite(points.y).all(1) & (blocks.steps(number) < draws.wanted)
-        count = sound.sum(dtype=taken.dtype)
-        last = jnp.where(count > 0, points.y[count - 1], last)
-        saved = _with_saves(saved, blocks, draws.ends, number, points)
-        return (end, saved, taken + count, last), (start, normals if keeps_noise else None)
+    def block(carry: tuple[Point, Point, Progress | None], number: Array) -> tuple[tuple, tuple]:
+        start, saved, progress = carry
+        drawn = normals(draws.seed, blocks.steps(number), sde.noises, start.y.dtype)
+        end, points, progress = _steps(scheme, problem, draws, number, drawn, start, progress)
+        saved = _with_saves(saved, blocks, draws, number, points)
+        return (end, saved, progress), (start, drawn if keeps_noise else None)
 
-    first = _first(scheme, draws, problem.y0)
-    carry = vary((*first, jnp.int32(0), problem.y0), varying_axes(problem))
+    progress = Progress(jnp.zeros_like(problem.origin), problem.y0)
+    carry = vary((*_first(scheme, draws, problem.y0), progress), varying_axes(problem))
     numbers = jnp.arange(blocks.number, dtype=jnp.int32)
-    (_, saved, taken, last), (starts, normals) = loops.scan(block, carry, numbers)
-    return Run(saved, starts, taken, last, normals)
+    (_, saved, (taken, last)), (starts, drawn) = loops.scan(block, carry, numbers)
+    return Run(saved, starts, taken.astype(jnp.int32), last, drawn)
 
 
 @functools.partial(integrate.defjvp, symbolic_zeros=True)
@@ -88,7 +101,7 @@ def _replay(scheme: Scheme, primals: tuple[Problem, Draws], tangents: tuple) -> 
     steps = blocks.number * blocks.length
     keeps = steps <= _KEPT_STEPS and steps * sde.noises <= _KEPT_NUMBERS
     run = integrate(scheme._replace(keeps_noise=keeps), problem, draws)
-    live = jnp.where(draws.ends <= run.taken, draws.ends, 0).max()
+    draws = draws._replace(wanted=jnp.where(draws.ends <= run.taken, draws.ends, 0).max())
 
     leaves, structure = jax.tree.flatten(problem)
     pairs = enumerate(jax.tree.leaves(tangents[0]))
@@ -100,15 +113,15 @@ def _replay(scheme: Scheme, primals: tuple[Problem, Draws], tangents: tuple) -> 
 
     def block(carry: tuple[Point, Point], x: tuple[Array, Point, Array | None]) -> tuple:
         number, start, kept = x
-        normals = blocks.normals(draws.key, number, sde.noises, start.y.dtype)
-        normals = normals if kept is None else kept
+        drawn = normals(draws.seed, blocks.steps(number), sde.noises, start.y.dtype)
+        drawn = drawn if kept is None else kept
 
         def again(start: Point, moving: dict[int, Array]) -> tuple[Point, Point]:
-            return _steps(scheme, guarded(moving), draws.ends, number, normals, start, live)
+            return _steps(scheme, guarded(moving), draws, number, drawn, start)[:2]
 
         with jax.default_matmul_precision("highest"):
             end, points = jax.jvp(again, (start, moving), (carry[0], changes))[1]
-        return (end, _with_saves(carry[1], blocks, draws.ends, number, points)), carry[0]
+        return (end, _with_saves(carry[1], blocks, draws, number, points)), carry[0]
 
     moved = tangents[0].y0
     moved = jnp.zeros_like(problem.y0) if isinstance(moved, SymbolicZero) else moved
@@ -129,40 +142,62 @@ def _first(scheme: Scheme, draws: Draws, y0: Array) -> tuple[Point, Point]:
 def _steps(
     scheme: Scheme,
     problem: Problem,
-    ends: Array,
+    draws: Draws,
     block: Array,
-    normals: Array,
+    drawn: Array,
     start: Point,
-    live: Array | None = None,
-) -> tuple[Point, Point]:
-    """The end of a block, and of each of its steps. From step `live` on, they stand at y0."""
-    steps = scheme.blocks.steps(block)
-    elapsed, sizes = starts_and_sizes(problem.saves, ends, steps)
-    roots = jnp.where(sizes > 0, jnp.sqrt(jnp.where(sizes > 0, sizes, 1)), 0)
-    alive = None if live is None else steps < live
+    progress: Progress | None = None,
+) -> tuple[Point, Point, Progress | None]:
+    """The end of a block, its saves, and the progress. A replay has none."""
+    sde, blocks, _ = scheme
+    steps, most = blocks.steps(block), blocks.saves
+    elapsed, sizes = starts_and_sizes(problem.saves, draws.ends, steps)
+    dw = jnp.where(sizes > 0, jnp.sqrt(jnp.where(sizes > 0, sizes, 1)), 0)[:, None] * drawn
+    row = _first_row(blocks, draws, block)
+    ends = jax.lax.dynamic_slice(jnp.pad(draws.ends, (0, most)), (row,), (most,))
+    places = jnp.clip(ends - steps[0] - 1, 0, blocks.length - 1)
 
-    def step(point: Point, x: tuple[Array, Array, Array, Array | None]) -> tuple[Point, Point]:
-        given, alive = (x[0], x[1], point.y, x[2]), x[3]
-        if alive is not None:
-            idle = jax.lax.stop_gradient((problem.origin, 0, problem.y0, 0))
-            given = jax.tree.map(functools.partial(jnp.where, alive), given, idle)
-        t, h, y, dw = given
-        end = Point(y + scheme.sde.increment(problem.constants, t, h, y, dw), point.w + dw)
-        return end, end
-
-    return loops.scan(step, start, (problem.time(elapsed), sizes, roots[:, None] * normals, alive))
+    loop = functools.partial(_loop, sde)
+    if sum(constant.size for constant in problem.constants) <= _FEW_CONSTANTS:
+        loop = functools.partial(in_one_kernel, loop, mapped=True)
+    idle = jax.lax.stop_gradient((problem.origin, problem.y0))
+    xs = problem.time(elapsed), sizes, dw, steps < draws.wanted
+    (y, progress), ys = loop(problem.constants, idle, (start.y, progress), xs)
+    w = start.w[None] + dw.cumsum(0)
+    return Point(y, w[-1]), Point(ys[places], w[places]), progress
 
 
-def _with_saves(saved: Point, blocks: Blocks, ends: Array, block: Array, points: Point) -> Point:
+def _loop(
+    sde: SDE,
+    constants: Sequence[Array],
+    idle: tuple[Array, Array],
+    first: _Carry,
+    xs: _Inputs,
+) -> tuple[_Carry, Array]:
+    """In a replay, a step that is not wanted has size 0, at the time and the state in `idle`."""
+
+    def step(carry: _Carry, x: _Inputs) -> tuple[_Carry, Array]:
+        (y, progress), (t, h, dw, wanted) = carry, x
+        if progress is None:
+            t, y, h, dw = select(wanted, (t, y, h, dw), (*idle, 0, 0))
+        y += sde.increment(constants, t, h, y, dw)
+        if progress is not None:  # A state that is not finite stays so, since a step adds to it.
+            sound = wanted & jnp.isfinite(y).all()
+            progress = select(sound, Progress(progress.taken + 1, y), progress)
+        return (y, progress), y
+
+    return loops.scan(step, first, xs)
+
+
+def _first_row(blocks: Blocks, draws: Draws, block: Array) -> Array:
+    return jnp.searchsorted(draws.ends, block * blocks.length, side="right")
+
+
+def _with_saves(saved: Point, blocks: Blocks, draws: Draws, block: Array, points: Point) -> Point:
     """`saved` with those of a block. Rows past them get anything, and later blocks mend that."""
-    before = block * blocks.length
-    row = jnp.searchsorted(ends, before, side="right")
-    places = jax.lax.dynamic_slice(jnp.pad(ends, (0, blocks.saves)), (row,), (blocks.saves,))
-    places = jnp.clip(places - before - 1, 0, blocks.length - 1)
+    row = _first_row(blocks, draws, block)
     return jax.tree.map(
-        lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new[places], row, 0),
-        saved,
-        points,
+        lambda *both: jax.lax.dynamic_update_slice(*both, (row, 0 * row)), saved, points
     )
 
 

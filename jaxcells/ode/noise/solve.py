@@ -25,6 +25,7 @@ from jaxcells.ode.methods.classical import Heun
 from jaxcells.ode.noise.equation import SDE, Coefficient, NoisyMethod, trace_sde
 from jaxcells.ode.noise.grid import Blocks, starts_and_sizes, step_ends
 from jaxcells.ode.noise.integrate import Draws, Point, Scheme, integrate
+from jaxcells.ode.noise.normals import seed_of
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.results import Saves
 from jaxcells.ode.setup import Inputs, working_dtype
@@ -63,7 +64,7 @@ def solve_sde(
         y0: A pytree of real or complex arrays. It fixes the dtype of the result.
         ts: The times to save at. They increase, and may repeat, and end in NaN as padding.
         args: Passed to both functions.
-        key: It fixes the path, for these steps and this dtype.
+        key: It fixes the path, for these steps.
         calculus: How the equation is meant, "ito" or "stratonovich". Every method solves that one.
         dt: The longest step. It needs `dt`, `t0` and `ts` to be concrete.
         steps: In place of `dt`, the number of steps between saves.
@@ -172,7 +173,7 @@ def _solution(
     # From here on, row 0 is the start.
     counts = jnp.pad(ends, (1, 0))[: len(saves.padded)]
     wanted = jnp.where(saves.padded, 0, counts).max()
-    run = integrate(scheme, problem, Draws(key, ends, jnp.where(valid, wanted, 0)))
+    run = integrate(scheme, problem, Draws(seed_of(key), ends, jnp.where(valid, wanted, 0)))
     ok = valid & (run.taken == wanted) & jnp.isfinite(problem.y0).all()
     reason = jnp.where(ok, Reason.DONE.value, jnp.where(valid, Reason.NOISY_STEP.value, refusal))
     start = Point(problem.y0, jnp.zeros_like(run.saved.w[0]))

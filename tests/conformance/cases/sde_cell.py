@@ -1,5 +1,7 @@
 """`SDECell`, with its noise off and on, against its steps in NumPy."""
 
+import functools
+
 import jax
 import numpy as np
 
@@ -17,9 +19,11 @@ class WithOneKey(jc.SDECell):
         return super().step(params, state, x, dt=dt, key=jax.random.key(5))
 
 
+@functools.cache
 def normals():
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(5), 2), 0)
-    return np.asarray(jax.random.normal(key, (STEPS, 3), float))
+    options = {"key": jax.random.fold_in(jax.random.key(5), 2), "steps": 1, "calculus": "ito"}
+    sol = jc.solve_sde(*2 * [lambda t, y, _: y], np.zeros(3), np.arange(STEPS + 1), **options)
+    return np.diff(sol.brownian, axis=0)
 
 
 def quiet_euler(p, h, x, *, dt):
