@@ -55,12 +55,14 @@ ODECell(GRUODE(2, 3), method=Rosenbrock23(), fixed_steps=2, mass_matrix=2 * scip
 ODECell(Relaxation(Chain(RNNCell(2, 2))), method=Rodas4(), rtol=1e-6, atol={"layer_0": 1e-7})
 ODECell(CTRNN(2, 2), method=ROCK4())
 ODECell(CTRNN(2, 2), method=Auto())
+SDECell(CTRNN(2, 2), jnp.sin, calculus="ito", steps=2, method=Trapezoid())
 ODERNNCell(GRUCell(2, 3), jnp.sin, method=Rodas5P(), fixed_steps=2, mass_matrix=2 * np.eye(3))
 ODERNNCell(LSTMCell(2, 3), jnp.sin, update_first=True, method=Tsit5(), fixed_steps=2)
 CDECell(2, 3, Dense(3, 6, activation=jnp.tanh), kind="linear", method=Tsit5(), fixed_steps=4)
 NeuralODE(Dense(2, 2), ts=(0, 0.5, 1), method=Tsit5(), rtol=1e-6, adjoint=InterpolatingAdjoint())
 Chain(*(NeuralODE(Dense(2, 2), method=m, fixed_steps=1) \
 for m in (DOP853(), Dopri5(), RK4(), Euler())))
+NeuralODE(Dense(2, 2), method=Heun(), fixed_steps=1)
 NeuralODE(Dense(2, 2), ts=(0, 0.5, 1), return_sequence=True, method=Euler(), fixed_steps=1)
 LSTMCell(2, 3, activation=jax.nn.relu)
 ConvLSTMCell((3, 2), 2, 2, gate_activation=jax.nn.hard_sigmoid)
@@ -132,6 +134,7 @@ max_steps=16, dense=True)
 solve(lambda t, y, _: -y, 1.0, (0.0, 0.5, 2.0), method=Tsit5(), max_events=2, \
 events=Event(lambda t, y, _: y - 0.5, terminal=True))
 steady_state(lambda t, y, _: 1 + y * y, 0.0, throw=False)
+solve_sde(*2 * [lambda t, y, _: y], 1.0, (0.0, 1.0), key=jax.random.key(0), dt=0.5, calculus="ito")
 """.strip().splitlines()
 # What another library's model became, by the package that loading needs. Only results are compared.
 CONVERTED = {
@@ -160,7 +163,7 @@ def use(value, inputs):
 
 def read(solution):
     """What a program reads from a solution, as plain lists."""
-    names = "ts", "ys", "y", "status", "ok", "stats", "events", "t_end", "y_end"
+    names = "ts", "ys", "y", "status", "ok", "stats", "events", "t_end", "y_end", "brownian"
     found = {name: getattr(solution, name) for name in names if hasattr(solution, name)}
     with contextlib.suppress(AttributeError, ValueError):  # It was not dense.
         found["evaluate"] = solution.evaluate(0.3)
