@@ -56,6 +56,7 @@ from jaxcells.layers.zoneout import Zoneout
 from jaxcells.linalg.jacobian import jacobian
 from jaxcells.linalg.kron import kron_matvec
 from jaxcells.ode.adjoint import InterpolatingAdjoint
+from jaxcells.ode.delay.solve import solve_dde
 from jaxcells.ode.events.declared import Event, Jumps
 from jaxcells.ode.methods.auto import Auto
 from jaxcells.ode.methods.classical import RK4, Euler, Heun
@@ -158,6 +159,7 @@ __all__ = [
     "rollout",
     "setup",
     "solve",
+    "solve_dde",
     "solve_sde",
     "state_jacobian",
     "steady_state",

@@ -1,5 +1,6 @@
 """One attempt at a step: take it, judge it, and say whether the solve goes on."""
 
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jaxcells.ode.control.errors import Errors
 from jaxcells.ode.control.handover import Standing
 from jaxcells.ode.control.poles import poles
 from jaxcells.ode.control.stiffness import Stiffness, slope_error
+from jaxcells.ode.delay.past import Past
 from jaxcells.ode.driver import Driver
 from jaxcells.ode.equation import system_from
 from jaxcells.ode.events import saltation
@@ -72,6 +74,10 @@ def attempt(driver: Driver, problem: Problem, probe: Probe | None, carry: Carry)
     start, which = point.elapsed, driver.next_breakpoint(problem, point, index)
     limit = row(problem.breakpoints, which)
     size = driver.method.bounded(point.state, controller.size)
+    if driver.past and point.windows is not None:
+        size = jnp.minimum(
+            size, driver.past.reach(problem, start, point.windows) / adaptive.STRETCH
+        )
     size = tape.rounded(size) if tape else size
     end = limit if driver.in_lockstep else adaptive.end(start, size, limit)
     choice = driver.method.choose(point.state, end - start)
@@ -90,7 +96,7 @@ def attempt(driver: Driver, problem: Problem, probe: Probe | None, carry: Carry)
         sizes = sizes._replace(end=jnp.where(refused, jnp.inf, error))
     near_pole = None
     if adapts and driver.equation.has_poles:
-        met = poles(driver.equation.rhs, problem, taken)
+        met = poles(driver.equation.rhs, driver.reading(problem, point), taken)
         sizes, near_pole = sizes._replace(end=jnp.where(met.crossed, jnp.inf, sizes.end)), met.near
     verdict = Verdict(sizes, tried.of_jacobian, end - start, lands)
     accept, controller = driver.control.judge(driver.method, controller, verdict)
@@ -126,7 +132,7 @@ def attempt(driver: Driver, problem: Problem, probe: Probe | None, carry: Carry)
         first, goes_on = unvmap_max(carry.attempts == 0), reason == Reason.RUNNING.value
         show_progress(problem, start, reached.elapsed, first, goes_on)
     entries = driver.entries(problem, index, taken)
-    return Carry(
+    carry = Carry(
         reached,
         tangents,
         controller,
@@ -136,9 +142,20 @@ def attempt(driver: Driver, problem: Problem, probe: Probe | None, carry: Carry)
         carry.evaluations + running.astype(jnp.int32) * taken.step.evaluations,
         seen.peak,
         [put(buffer, e.slot, e.value) for buffer, e in zip(carry.saved, entries, strict=True)],
-        [put(b, e.slot, c) for b, e, c in zip(carry.probed, entries, tried.changes, strict=False)],
+        list(map(put, carry.probed, itertools.cycle(e.slot for e in entries), tried.changes)),
         tape and tape.write(driver.phase, index, point, size, lands, Choices(choice, taken.firing)),
     )
+    return _with_windows(driver.past, problem, carry) if driver.past else carry
+
+
+def _with_windows(past: Past, problem: Problem, carry: Carry) -> Carry:
+    """The carry with what the next step reads. Read ahead of a write, a buffer would be copied."""
+    (segments,), point, tangents = carry.saved, carry.point, carry.tangents
+    windows = past.windows(problem, segments, point.elapsed)
+    if tangents:
+        pairs = zip(tangents.points, carry.probed, strict=True)
+        tangents = tangents._replace(points=[p._replace(windows=windows.of(b)) for p, b in pairs])
+    return carry._replace(point=point._replace(windows=windows.of(segments)), tangents=tangents)
 
 
 def _tried(
@@ -157,6 +174,7 @@ def _tried(
         problem: Problem, point: Point
     ) -> tuple[Trial, tuple[Taken, Array | None, Array | None]]:
         """What the probe differentiates, and what it does not."""
+        problem = driver.reading(problem, point)
         taken = driver.advance(
             problem, point, end, row(problem.breakpoints, which), Choices(choice)
         )
@@ -175,9 +193,10 @@ def _tried(
         sizes = adaptive.sizes(adaptive.judging(problem, taken), found, point.y)
         return _Tried(taken, sizes, stiffness_by(taken.step.secant), of_jacobian, slides, None, [])
 
-    (_, found, _), (taken, of_jacobian, slides), tangents, probed, (changes, secant) = (
-        probe.alongside(trial, problem, point, carry.tangents)
+    (_, found, _), (taken, of_jacobian, slides), tangents, probed, kept = probe.alongside(
+        trial, problem, point, carry.tangents
     )
+    changes, secant = [change for each, _ in kept for change in each], kept[0][1]
     # A stiff mode may be alive in the probe alone.
     if (stiffness := stiffness_by(taken.step.secant)) and (of_probe := stiffness_by(secant)):
         if "t" in driver.equation.moving:

@@ -15,6 +15,7 @@ from jaxcells._jax.unvmap import where_needed
 from jaxcells.ode import algebraic
 from jaxcells.ode.control.adaptive import Adaptive, Control
 from jaxcells.ode.control.shift import Shift, tangent_of, time_weights
+from jaxcells.ode.delay.past import Past
 from jaxcells.ode.equation import Equation, system_from
 from jaxcells.ode.events import saltation
 from jaxcells.ode.events.effects import Events, next_jump
@@ -79,6 +80,17 @@ class Driver:
         return isinstance(self.saver, Landings)
 
     @property
+    def past(self) -> Past | None:
+        """The saver, if steps read what it has saved, as those of a delay equation do."""
+        return self.saver if isinstance(self.saver, Past) else None
+
+    def reading(self, problem: Problem, point: Point) -> Problem:
+        """The problem for a step from `point`, which includes what that reads of the past."""
+        if self.past is None or point.windows is None:
+            return problem
+        return self.past.reading(problem, point.elapsed, point.windows)
+
+    @property
     def follows(self) -> bool:
         """Whether steps follow a fast transition. One that is fast enough needs a stiff method."""
         return self.method.implicit and self.equation.may_shift
@@ -122,6 +134,8 @@ class Driver:
     def first_point(self, problem: Problem, differentiated: bool) -> Point:
         """Where the first step starts."""
         point = Point(jnp.zeros_like(problem.origin), problem.y0)
+        if self.past:
+            point = point._replace(windows=self.past.no_windows(problem))
         if differentiated and dataclasses.replace(self, phase=-1).shifts(problem):
             point = point._replace(shift=Shift(point.elapsed, point.elapsed))
         return self.events.started(self.equation, problem, point) if self.events else point

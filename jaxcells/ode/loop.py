@@ -93,9 +93,10 @@ def _first(driver: Driver, problem: Problem, probe: Probe | None, tape: Tape | N
     reason = jnp.where(problem.refusal == Reason.RUNNING.value, reason, problem.refusal)
     controller = Controller.first(driver.control.first_size(problem, driver.method, slope))
     saved, later = driver.blank(problem), driver.later_phases
+    tangents = probe.start(lambda problem: start(problem)[0], problem) if probe else None
     return Carry(
         point,
-        probe.start(lambda problem: start(problem)[0], problem) if probe else None,
+        tangents,
         controller.bounded(problem),
         Standing.first(len(driver.phases), slope.dtype) if later else None,
         reason,
@@ -103,7 +104,7 @@ def _first(driver: Driver, problem: Problem, probe: Probe | None, tape: Tape | N
         evaluations=jnp.int32(not driver.in_lockstep or point.state is not None),
         peak=problem.peak,
         saved=saved,
-        probed=probe.blank(saved) if probe else [],
+        probed=tangents.blank(saved) if probe and tangents and (probe.kept or driver.past) else [],
         tape=tape,
     )
 
@@ -112,6 +113,7 @@ def _with_state(driver: Driver, problem: Problem, point: Point) -> tuple[Point, 
     """The point as the method starts from it, and f there."""
     # An effect or a stop changes f between two steps, and a slope would lack a saltation.
     unbroken = problem.stops is None and not driver.events and not driver.equation.has_switches
+    problem = driver.reading(problem, point)
     system, t = system_from(driver.equation, problem, point.elapsed), problem.time(point.elapsed)
     slope = system.rhs(t, point.y)
     state = driver.method.first_state(system, t, point.y, slope, unbroken)

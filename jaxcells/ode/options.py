@@ -111,15 +111,17 @@ def check_function(f: Any) -> None:
     check_signature("solve", "f", f)
 
 
-def check_signature(owner: str, name: str, function: Any, *more: str) -> None:
-    """Require something that can be called with `t`, `y`, `args` and `more`."""
+def check_signature(
+    owner: str, name: str, function: Any, *more: str, names: tuple[str, ...] = ("t", "y", "args")
+) -> None:
+    """Require something that can be called with `names` and then `more`."""
     check_callable(owner, **{name: function})
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return
     try:
-        signature.bind(*(names := ("t", "y", "args", *more)))
+        signature.bind(*(names := (*names, *more)))
     except TypeError:
         raise TypeError(
             f"{owner}: expected a function {name}({', '.join(names)}), got {name}{signature}."

@@ -71,6 +71,7 @@ def set_up(
     events: Sequence[Event | Jumps] = (),
     *,
     needs_jacobian: bool = False,
+    lags: int = 0,
 ) -> tuple[Equation, Inputs]:
     """Check the options that depend on the state, and trace the functions.
 
@@ -83,7 +84,9 @@ def set_up(
     mass = checked_mass(given.mass_matrix, layout, sparsity)
     inputs = Inputs(y0, (), mass, given.rtol, given.atol, given.dt0, given.dt_max)
     axes, implicit = varying_axes((inputs, times)), given.method.implicit
-    equation, constants = trace_equation(f, given.jac, args, layout, dtype, axes, implicit, events)
+    equation, constants = trace_equation(
+        f, given.jac, args, layout, dtype, axes, implicit, events, lags
+    )
     insists = implicit and not isinstance(given.method, Auto)
     if insists and not equation.has_jacobian:
         raise TypeError(

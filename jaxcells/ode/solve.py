@@ -151,7 +151,7 @@ def solve(
         flips = 0 if fixed_steps else room_for_flips(equation.rhs, max_steps, has_stops)
         # Only the steps that the error asks for count against max_steps.
         steps = max_steps + knots + flips + sum(map(len, jumps.values()))
-        driver = _driver(equation, y0, given, steps, len(stamps), max_events, dense, progress)
+        driver = driver_for(equation, y0, given, steps, len(stamps), max_events, dense, progress)
         checks_time = "t" in equation.rhs.traits.result and may_be_coarse(times)
         on_host = isinstance(stamps, np.ndarray)
         rest = in_two_terms(stamps[0], dtype)[1] if on_host else np.zeros((), dtype)
@@ -167,7 +167,7 @@ DEFAULTS = {
 }
 
 
-def _driver(
+def driver_for(
     equation: Equation,
     y0: PyTree,
     given: Options,
@@ -177,6 +177,7 @@ def _driver(
     dense: bool,
     progress: bool,
 ) -> Driver:
+    """The driver for these options, and so many saves."""
     chosen, fixed, size = given.method, given.fixed_steps, Layout.of(y0).size
     methods = (
         chosen.methods(equation, size, working_dtype(y0)) if isinstance(chosen, Auto) else (chosen,)

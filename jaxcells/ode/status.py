@@ -17,7 +17,7 @@ class Status(enum.IntEnum):
             if no step was accepted, `y0` violates the algebraic equations.
         NOT_FINITE: `y0`, `f` or its Jacobian is NaN or infinite, however small the step.
         BAD_TIMES: `ts` is not finite or changes direction, a jump lies before it and there is no
-            `t0`, or the times are too large for the dtype to resolve.
+            `t0`, the times are too large for the dtype to resolve, or a delay is not valid.
         EVENT: A terminal `Event` fired. That is no failure.
         MAX_EVENTS: An `Event` fired more than `max_events` times, or ever faster without end.
 
@@ -60,6 +60,7 @@ class Reason(enum.IntEnum):
     MAX_STEPS = 1
     JACOBIAN = 11
     FLIPS = 21
+    SHORT_DELAY = 81
     STEP_TOO_SMALL = 2
     INCONSISTENT = 12
     SLIDING = 22
@@ -75,6 +76,7 @@ class Reason(enum.IntEnum):
     COARSE_TIMES = 14
     COARSE_STAMPS = 24
     EARLY_JUMP = 34
+    BAD_DELAY = 84
     BACKWARD_NOISE = 94
     EVENT = 5
     MAX_EVENTS = 6
@@ -135,6 +137,9 @@ _ADVICE = {
     "changes the Jacobian: pass the true one as jac, or use method=Tsit5(), which needs none.",
     Reason.FLIPS: "a comparison or a rounding of t in f has flipped more often than max_steps, and "
     "each flip ends a step. Raise max_steps, or name those times in stops.",
+    Reason.SHORT_DELAY: "no step is longer than the shortest delay, and the span holds more than "
+    "max_steps of those. Raise max_steps, or read y itself in place of so short a delay.",
+    Reason.BAD_DELAY: "expected delays that are positive and finite, and ts that run forwards.",
     Reason.STEP_TOO_SMALL: "the step size fell to the rounding error of time. If f jumps here, "
     "name the time in stops; if f is singular here, end before it.",
     Reason.POLE: "f has a pole here: a denominator passes through 0, and f grows without bound. "

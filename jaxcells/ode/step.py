@@ -26,10 +26,11 @@ class Point(NamedTuple):
     shift: Shift | None = None
     tally: Tally | None = None
     watch: Watch | None = None
+    windows: Array | None = None  # what the next step reads of the past; see `delay.past`
 
     def bare(self) -> "Point":
         """The point without what only the forward solve needs."""
-        return self._replace(state=None, watch=None)
+        return self._replace(state=None, watch=None, windows=None)
 
     def pinned(self) -> "Point":
         """The point, whose time has no tangent."""

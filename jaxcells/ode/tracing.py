@@ -42,8 +42,12 @@ def trace_equation(
     axes: frozenset[str],
     implicit: bool,
     events: Sequence[Event | Jumps] = (),
+    lags: int = 0,
 ) -> tuple[Equation, tuple[Array, ...]]:
-    """Trace `f`, any given Jacobian and the events; return the equation and its constants."""
+    """Trace `f`, any given Jacobian and the events; return the equation and its constants.
+
+    With `lags`, `f` gets so many more states after y, along a leading axis.
+    """
     arrays, args_from = split_args(args)
     axes |= varying_axes(arrays)
     arrays = vary(arrays, axes)
@@ -51,7 +55,8 @@ def trace_equation(
     def unpacked(
         function: Callable[..., Any], arrays: list[Array], t: Array, y: Array, *rest: Array
     ) -> Any:
-        return function(t, layout.unravel(y), args_from(arrays), *rest)
+        state = layout.unravel(y.reshape(1 + lags, -1) if lags else y)
+        return function(t, state, args_from(arrays), *rest)
 
     def like_y0(name: str, value: PyTree) -> Array:
         return vary(layout.ravel(checked_state(name, value, layout), dtype), axes)
@@ -95,7 +100,7 @@ def trace_equation(
             )
         return jax.tree.map(lambda leaf: leaf.astype(dtype), given)
 
-    t, y = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((layout.size,), dtype)
+    t, y = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct(((1 + lags) * layout.size,), dtype)
     if axes:
         t, y = vary((jnp.zeros(t.shape, dtype), jnp.zeros(y.shape, dtype)), axes)
     pool: list[Array] = []
@@ -108,7 +113,7 @@ def trace_equation(
     )
     if varying_axes(pool) - axes:  # A closed-over value varies inside shard_map, so y will too.
         return trace_equation(
-            f, jac, args, layout, dtype, axes | varying_axes(pool), implicit, events
+            f, jac, args, layout, dtype, axes | varying_axes(pool), implicit, events, lags
         )
     return equation, tuple(pool)
 

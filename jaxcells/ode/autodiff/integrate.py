@@ -99,8 +99,10 @@ class _Integrate(Operation):
     def _recorded(self, problem: Problem) -> tuple[Values, Report, Tape]:
         driver, steps = self.driver, self.driver.most_steps(problem)
         first = driver.first_point(problem, differentiated=True)
-        # Steps in lockstep are sure to be taken, and so are all kept.
-        blocks = Blocks(steps, steps) if driver.in_lockstep else Blocks.of(steps, len(problem.y0))
+        # Steps in lockstep are sure to be taken, and so are all kept. So are those of a delay
+        # equation, whose segments take more room anyway.
+        keeps_all = driver.in_lockstep or driver.past
+        blocks = Blocks(steps, steps) if keeps_all else Blocks.of(steps, len(problem.y0))
         firings = driver.events.most_firings if driver.events else 0
         blank, count = Tape.blank(blocks, first, firings, driver.methods), 0
         if isinstance(driver.control, Adaptive):
@@ -118,6 +120,8 @@ class _Integrate(Operation):
             )
             found = jax.tree.map(lambda slope: jnp.where(until >= 0, slope, 0), found)
             tape = dataclasses.replace(tape, sensitivities=found)
+        if driver.past:
+            tape = dataclasses.replace(tape, segments=values.saved[0])
         taken = jnp.where(until >= 0, report.accepted, 0)
         return values, report, dataclasses.replace(tape, steps=taken, until=until)
 
@@ -128,9 +132,9 @@ class _Integrate(Operation):
         orders = list(map(self.batch.structure.unflatten, perturbed))
         if self.batch.levels and (self.perturbed or self._replays(primals, orders[0])):
             driver = for_batch(driver, self.batch, primals)
+        check_switches(driver, orders)
         # The lower derivatives get this tape too, so all are of the same steps.
         values, report, tape = _Integrate(driver, self.batch, perturbed)(*primals)
-        check_switches(driver, orders)
         replay = Replay(differentiated(driver, orders[-1:]), self.batch, tuple(given))
         read = dataclasses.replace(tape, sensitivities=None) if self.perturbed else tape
         changes = replay.tangent(primals, read, list(given.values()))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxcells._jax.knots import JUMPS
 from jaxcells._jax.switches import KINKS
 from jaxcells.ode.autodiff.probe import Probe
 from jaxcells.ode.autodiff.tape import Tape
@@ -61,9 +62,11 @@ def to_higher_order(driver: Driver) -> Driver:
 def check_switches(driver: Driver, perturbed: Sequence[Problem]) -> None:
     """Refuse these derivatives if f may switch where the solve cannot see it."""
     _check_degree(driver, perturbed)
+    if driver.past:
+        _check_echoes(driver, perturbed)
     flags, equation = union(perturbed), differentiated(driver, perturbed).equation
     # What happens at times that move is taken to be declared.
-    declared = flags.stops is not None and flags.breakpoints
+    declared = flags.stops is not None and flags.breakpoints and not driver.past
     moving = frozenset("y") if declared else equation.moving
     if names := equation.rhs.switches(moving).unfollowed:
         raise TypeError(
@@ -80,6 +83,25 @@ def check_switches(driver: Driver, perturbed: Sequence[Problem]) -> None:
             "cannot be followed; expected relu, abs, maximum, max, sort or where, outside any "
             "scan or while_loop. Use these in a Python loop, or a smooth function, or differences "
             "of first derivatives."
+        )
+
+
+def _check_echoes(driver: Driver, perturbed: Sequence[Problem]) -> None:
+    """Refuse a derivative of a delay equation that needs a breaking point which steps pass over."""
+    equation, order = differentiated(driver, perturbed).equation, len(perturbed)
+    # With `JUMPS`, the knots of a path count as switches.
+    if order > 1 and equation.rhs.switches(equation.moving | {JUMPS}).nodes:
+        raise TypeError(
+            "solve_dde: got a second derivative where f or the history jumps, or may; expected "
+            "them to be continuous, with a kink written by relu, abs or maximum and not by where. "
+            "Take differences of first derivatives instead."
+        )
+    if order > 2 and (
+        "t" in equation.moving or equation.rhs.switches(equation.moving | {KINKS}).nodes
+    ):
+        raise TypeError(
+            f"solve_dde: got a derivative of order {order} in the delays or ts, or through a kink; "
+            "expected at most the second."
         )
 
 

@@ -49,6 +49,11 @@ class Tangents(NamedTuple):
     points: list[Point]  # entries 1, 2, … of the jet
     peaks: list[Array]
 
+    def blank(self, saved: list[Array]) -> list[Array]:
+        """Buffers for the probes of what is saved, those of one entry of the jet after another."""
+        stacks = (point.y.shape[:-1] for point in self.points)
+        return [jnp.zeros_like(b, shape=(len(b), *s, b.shape[1])) for s in stacks for b in saved]
+
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
@@ -111,11 +116,6 @@ class Probe:
         jet = unpinned._jet(lambda *at: (function(*at), None), problem, jet)[0]
         return tangents._replace(points=jet[1:])
 
-    def blank(self, saved: list[Array]) -> list[Array]:
-        """Buffers for the probes of what is saved, if they are kept."""
-        stack = (self.kept,) * self.separate
-        return [jnp.zeros_like(b, shape=(len(b), *stack, b.shape[1])) for b in saved if self.kept]
-
     def sensitivities(self, tangents: Tangents, saved: list[Array]) -> Values:
         """The derivatives of the driver's values in each entry, along a last axis."""
         parts = (d.reshape(self.kept, -1) for d in self.directions[0].values())
@@ -135,7 +135,7 @@ class Probe:
         tangents: Tangents,
     ) -> tuple[Trial, Aux, Tangents, Errors, PyTree]:
         """Both results of `trial(problem, point)`; the probes after it, and their largest errors;
-        and the first probe of what else is kept.
+        and the probes of what else is kept.
 
         A probe that is not finite has no error: the derivative itself is infinite.
         """
@@ -155,7 +155,8 @@ class Probe:
             given = errors, tangents.points[number - 1].y, peaks[-1], excess[number]
             sizes.append((jax.vmap(judge) if peaks[-1].ndim else judge)(*given))
         worst = jax.tree.map(_largest_finite, *sizes)
-        return value, rest, Tangents([after for after, *_ in probes], peaks), worst, probes[0][2]
+        points, _, kept = zip(*probes, strict=True)
+        return value, rest, Tangents(list(points), peaks), worst, kept
 
     def _jet(
         self, function: Callable[[Problem, Point], tuple[PyTree, Aux]], problem: Problem, jet: Jet

@@ -26,6 +26,7 @@ from jaxcells.ode.autodiff import sensitivity
 from jaxcells.ode.autodiff.batching import Batch
 from jaxcells.ode.autodiff.perturbed import to_higher_order
 from jaxcells.ode.autodiff.tape import Tape
+from jaxcells.ode.delay.past import Windows
 from jaxcells.ode.driver import Driver
 from jaxcells.ode.indexing import add, put, row, rows_of
 from jaxcells.ode.loop import unless_skipped
@@ -67,6 +68,7 @@ class _Cotangents(NamedTuple):
     point: Point
     inputs: Leaves
     breakpoints: Array
+    segments: Array | None  # if later steps read them
 
 
 class _Phase(NamedTuple):
@@ -116,6 +118,18 @@ class _Run:
     def next_breakpoint(self, index: Array, point: Point) -> Array:
         return self.batch.map(self.driver.next_breakpoint, 0, None)(self.fixed, point, index)
 
+    def windows(self, segments: Array, point: Point) -> Windows:
+        """Where a step of a delay equation reads the past."""
+        assert self.driver.past is not None
+        return self.batch.map(self.driver.past.windows, 0, 0)(self.fixed, segments, point.elapsed)
+
+    def recalling(self, point: Point, saved: list[Array]) -> Point:
+        """The point with what the next step reads of the past, if it reads any."""
+        if self.driver.past is None:
+            return point
+        found = self.batch.each(Windows.of)(self.windows(saved[0], point), saved[0])
+        return point._replace(windows=found)
+
     def step(
         self, driver: Driver, inputs: Leaves, number: Array, point: Point, limit: Array
     ) -> PyTree:
@@ -125,15 +139,17 @@ class _Run:
             # An idle member takes an empty step from its start, which is sure to be finite.
             active = (number < tape.steps_in(driver.phase)) & (point.elapsed <= tape.until)
             index = tape.index(driver.phase, number)
-            idle = driver.first_point(problem, True).bare()
+            idle = driver.first_point(problem, True).bare()._replace(windows=point.windows)
             end = limit if driver.in_lockstep else tape.end(index, point.elapsed, limit)
             start, end, limit = select(
                 active, (point, end, limit), (idle, idle.elapsed, idle.elapsed)
             )
+            problem = driver.reading(problem, start)
             taken = driver.advance(problem, start, end, limit, tape.read(index, point, active))
             entries = driver.entries(problem, index, taken)
             values = [jnp.where(active & entry.wanted, entry.value, 0) for entry in entries]
-            return (select(active, taken.after, point), values), [e.slot for e in entries]
+            after = select(active, taken.after, point).bare()
+            return (after, values), [e.slot for e in entries]
 
         if len(self.read) == len(self.inputs) and not driver.equation.has_events:
             point = point if driver.shifts(self.fixed) else point.pinned()
@@ -147,9 +163,10 @@ class _Run:
             point, saved = carry
             limit = self.batch.each(row)(breakpoints, self.next_breakpoint(index, point))
             (point, values), slots = self.step(phase.driver, inputs, index, point, limit)
-            return point, list(map(self.batch.each(add), saved, slots, values))
+            saved = list(map(self.batch.each(add), saved, slots, values))
+            return self.recalling(point, saved), saved
 
-        carry = point, saved
+        carry = self.recalling(point, saved), saved
         for phase in self.phases:
             body, count = functools.partial(take, phase), phase.steps
             if bounded:
@@ -184,6 +201,7 @@ class _Run:
         their cotangents, so that its cost does not grow with them.
         """
         blocks, each, zero = self.tape.blocks, self.batch.each, jnp.int32(0)
+        segments = self.tape.segments
         (first, blank, breakpoints), from_start = jax.vjp(self.start, self.inputs)
         values, from_end = jax.vjp(self.driver.values, first, blank)
         of_end, of_saved = from_end(jax.tree.unflatten(jax.tree.structure(values), cotangents))
@@ -194,31 +212,41 @@ class _Run:
             """The cotangents, taken back through a step if `undo`; and the point after it."""
             which = self.next_breakpoint(index, point)
             limit = each(row)(breakpoints, which)
+            windows = None
+            if segments is not None:
+                windows = self.windows(segments, point)
+                point = point._replace(windows=each(Windows.of)(windows, segments))
             (after, _), pullback, slots = jax.vjp(
                 lambda inputs, point, limit: self.step(driver, inputs, index, point, limit),
                 *(self.read, point, limit),
                 has_aux=True,
             )
-            of_values = list(map(each(row), of_saved, slots))
+            buffers = of_saved if carry.segments is None else [carry.segments]
+            of_values = list(map(each(row), buffers, slots))
 
             def back(of_after: Point, totals: Leaves) -> tuple[Point, Leaves, Array]:
                 of_inputs, of_point, of_limit = pullback((of_after, of_values))
                 return of_point, jax.tree.map(jnp.add, totals, of_inputs), of_limit
 
+            def stay(of_after: Point, totals: Leaves) -> tuple[Point, Leaves, Array]:
+                unread, unmoved = jax.tree.map(jnp.zeros_like, (point.windows, limit))
+                return of_after._replace(windows=unread), totals, unmoved
+
             of_point, totals, of_limit = (
-                back(*carry[:2])
-                if undo is True
-                else lax.cond(undo, back, lambda *same: (*same, jnp.zeros_like(limit)), *carry[:2])
+                back(*carry[:2]) if undo is True else lax.cond(undo, back, stay, *carry[:2])
             )
-            return _Cotangents(
-                of_point, totals, each(add)(carry.breakpoints, which, of_limit)
-            ), after
+            of_breakpoints = each(add)(carry.breakpoints, which, of_limit)
+            of_segments = windows and each(Windows.added)(windows, carry.segments, of_point.windows)
+            return _Cotangents(of_point.bare(), totals, of_breakpoints, of_segments), after
 
         def kept(phase: _Phase, block: Array) -> Point:
             return each(lambda tape: tape.point(phase.driver.phase, block))(self.tape)
 
         def undo_step(phase: _Phase, index: Array, carry: _Cotangents) -> _Cotangents:
-            return retake(phase.driver, index, kept(phase, index), carry, True)[0]
+            # The branch puts the read of a segment's cotangent ahead of the writes to the others.
+            # Without it, XLA would copy them all at each step.
+            undo = segments is None or index >= 0
+            return retake(phase.driver, index, kept(phase, index), carry, undo)[0]
 
         def undo_block(
             phase: _Phase, block: Array, carry: tuple[_Cotangents, Point]
@@ -240,8 +268,8 @@ class _Run:
                 zero, 2 * steps - 1, turn, (carry[0], put(carry[1], zero, point), point)
             )[:2]
 
-        zeros = jax.tree.map(jnp.zeros_like, _Cotangents(first, self.read, breakpoints))
-        carry = zeros._replace(point=of_end)
+        zeros = jax.tree.map(jnp.zeros_like, _Cotangents(first, self.read, breakpoints, None))
+        carry = zeros._replace(point=of_end, segments=None if segments is None else of_saved[0])
         scratch = vary(rows_of(first, blocks.length + 1), self.axes)
         for phase in reversed(self.phases):
             if blocks.length == 1:

@@ -76,6 +76,7 @@ class Tape:
     # the members of a batch go through a phase together, wherever it starts for them.
     handovers: tuple[Array, ...]
     sensitivities: Values | None = None  # of the values; see `sensitivity`
+    segments: Array | None = None  # of all steps, if later ones read them; see `delay.past`
 
     @classmethod
     def blank(cls, blocks: Blocks, point: Point, firings: int, methods: Sequence[Method]) -> "Tape":

@@ -17,7 +17,7 @@ from jaxcells.ode.step import Taken
 # The bounds on the factor from one step's size to the next. Wider ones trust the error estimate too
 # far; narrower ones waste steps. The first size is a mere guess, so it may grow by more.
 SHRINK, _GROW, _GROW_FIRST = 0.2, 10.0, 1e4
-_STRETCH = 1.01  # by which a step may grow to reach a breakpoint, and so spare a tiny one
+STRETCH = 1.01  # by which a step may grow to reach a breakpoint, and so spare a tiny one
 _ERROR_FLOOR = 1e-4  # A smaller remembered error would hold the next step back.
 # The dense output joins the error test once it has been off by this many tolerances.
 DENSE_ALARM = 10
@@ -59,7 +59,7 @@ class Controller(NamedTuple):
         """The controller, whose next step stays within `dt_max` even if it is stretched to land."""
         if problem.dt_max is None:
             return self
-        return self._replace(size=jnp.minimum(self.size, problem.dt_max / _STRETCH))
+        return self._replace(size=jnp.minimum(self.size, problem.dt_max / STRETCH))
 
     def failure(self, elapsed: Array, finite: Array, max_steps: int) -> Array:
         """Why no further step can be tried from `elapsed`, or `Reason.RUNNING`."""
@@ -155,7 +155,7 @@ class Adaptive(Control):
 
 def end(start: Array, size: Array, limit: Array) -> Array:
     """Where a step of this size ends. One that would nearly reach `limit` lands on it."""
-    return jnp.where(start + _STRETCH * size >= limit, limit, start + size)
+    return jnp.where(start + STRETCH * size >= limit, limit, start + size)
 
 
 def judging(problem: Problem, taken: Taken) -> Problem:

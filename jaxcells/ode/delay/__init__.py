@@ -1,0 +1,1 @@
+"""Delay equations: one solve, whose steps read the dense output of earlier ones."""
