@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -45,10 +45,10 @@ Function = Callable[[Array, PyTree, tuple[PyTree, ...], PyTree], PyTree]
 def solve_dde(
     f: Function,
     history: PyTree | Callable[[Array], PyTree],
-    ts: PyTree,
+    ts: ArrayLike | Sequence[float],
     args: PyTree = None,
     *,
-    delays: PyTree,
+    delays: ArrayLike | Sequence[ArrayLike],
     t0: ArrayLike | None = None,
     method: Method | Auto = Auto(),  # noqa: B008 (it is immutable)
     rtol: ArrayLike = 1e-3,
@@ -80,7 +80,7 @@ def solve_dde(
         max_steps: The most steps to accept. Each of them has a row of memory, used or not.
         throw: As for `solve`.
         dense: Whether to return every step, for `sol.evaluate(t)`.
-        unsupported: The other options of `solve` are refused.
+        **unsupported: The other options of `solve` are refused.
 
     Returns:
         A `Solution`. A traced delay that is not positive and finite gives `Status.BAD_TIMES`.
@@ -101,9 +101,9 @@ def solve_dde(
     given = Options(**{name: named.get(name, default) for name, default in DEFAULTS.items()})
     check_flag("solve_dde", dense=dense)
     _check_function(f)
-    ts = options.as_times("ts", ts)
+    asked = options.as_times("ts", ts)
     t0 = checked_array("solve_dde", "t0", t0, "iuf", ()) if not isinstance(t0, int | float) else t0
-    stamps, padded = from_start(t0, ts)
+    stamps, padded = from_start(t0, asked)
     on_host = isinstance(stamps, np.ndarray)
     start = jnp.asarray(float(stamps[0])) if on_host else 1.0 * stamps[0]
     y0 = options.as_state(history(start) if callable(history) else history)
@@ -137,7 +137,7 @@ def solve_dde(
         )
         checks_time = "t" in equation.rhs.traits.result and may_be_coarse(times)
         rest = in_two_terms(stamps[0], dtype)[1] if on_host else np.zeros((), dtype)
-        saves = Saves(jnp.asarray(ts, dtype), jnp.asarray(stamps[-1], dtype), padded, rest)
+        saves = Saves(jnp.asarray(asked, dtype), jnp.asarray(stamps[-1], dtype), padded, rest)
         static = _Static(driver, order, max_steps, flips, checks_time, dense)
         with jax.disable_jit(False):  # f has been traced, and the solver's own NaNs are no errors.
             solution = _solve(static, saves, inputs, times, knots)
@@ -161,7 +161,7 @@ def _check_function(f: Function) -> None:
     options.check_signature("solve_dde", "f", f, names=("t", "y", "lagged", "args"))
 
 
-def _checked_delays(delays: PyTree, dtype: DType) -> Array | np.ndarray:
+def _checked_delays(delays: ArrayLike | Sequence[ArrayLike], dtype: DType) -> Array | np.ndarray:
     lags = options.as_times("delays", delays)
     if not len(lags):
         raise ValueError("solve_dde: expected at least one delay, got none. Use solve.")
