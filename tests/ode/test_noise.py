@@ -255,7 +255,7 @@ def test_the_normal_numbers(x64):
     assert_array_equal(jax.jit(threefry)(seed, *counters), threefry_2x32(seed, jnp.stack(counters)))
     draw = jax.jit(normals, static_argnums=(2, 3))
     single, double = (np.asarray(draw(seed, steps, 3, each)) for each in ("float32", "float64"))
-    assert_allclose(single, double, atol=5e-3)
+    assert_allclose(*map(scipy.stats.norm.cdf, (single, double)), rtol=0, atol=1e-6)
     assert scipy.stats.kstest(double.ravel(), "norm").pvalue > 0.01
     assert_allclose(np.cov(double.T), np.eye(3), atol=0.03)
 

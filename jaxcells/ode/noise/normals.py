@@ -20,7 +20,7 @@ def seed_of(key: Array) -> Array:
 
 
 def normals(seed: Array, steps: Array, noises: int, dtype: DType) -> Array:
-    """A row of standard normal numbers for each step; the same in float32 and 64, to rounding."""
+    """A row of standard normal numbers for each step; float64 refines those of float32."""
     counters = steps.astype(jnp.uint32)[:, None], jnp.arange(noises, dtype=jnp.uint32)[None]
     high, low = threefry(seed, *counters)
     bits = jnp.finfo(dtype).nmant
