@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -129,24 +130,32 @@ def measured(job, gradient, peer):
     for name, ys in finals.items():  # Each draws other noise, so only the means can agree.
         error = np.hypot(ys.std(), finals["scan"].std()) / job.paths**0.5
         assert abs(ys.mean() - finals["scan"].mean()) < 4 * error, name
-    return timing.medians(calls, budget=3), memory
+    return timing.medians(calls, budget=2), memory
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--no-diffrax", action="store_true")
+    parser.add_argument(
+        "--diffrax",
+        nargs="*",
+        choices=JOBS,
+        default=["geometric", "neural"],
+        help="the jobs that it takes too; the long one takes minutes",
+    )
     args = parser.parse_args()
     print(timing.environment("diffrax"))
-    rows = []
+    rows, names = [], list(contenders(False, True))
     for name in args.jobs:
         for gradient in (False, True):
-            times, memory = measured(JOBS[name](), gradient, not args.no_diffrax)
+            times, memory = measured(JOBS[name](), gradient, name in args.diffrax)
             ratio = f"{times['jaxcells'] / times['scan']:.2f}"
             sizes = " / ".join(f"{memory[each] / 1e6:.2g}" for each in ("jaxcells", "scan"))
             label = name + ", gradient" * gradient
-            rows.append([label, *map(timing.milliseconds, times.values()), ratio, sizes])
-    header = ["job", *(f"{name}, ms" for name in times), "over the scan", "MB, ours / scan's"]
+            cells = [timing.milliseconds(times[each]) if each in times else "" for each in names]
+            rows.append([label, *cells, ratio, sizes])
+            print(*rows[-1], file=sys.stderr)
+    header = ["job", *(f"{name}, ms" for name in names), "over the scan", "MB, ours / scan's"]
     print(timing.table(header, rows))
 
 
