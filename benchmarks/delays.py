@@ -66,37 +66,38 @@ def torchdde_calls(ts):
     import torch
     import torchdde
 
-    torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
 
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.delays, self.rates = (
-                torch.nn.Parameter(torch.tensor(p)) for p in (PARAMS[2:], PARAMS[:2])
+                torch.nn.Parameter(torch.tensor(p).float()) for p in (PARAMS[2:], PARAMS[:2])
             )
 
         def forward(self, t, y, args, *, history):
             return mackey_glass(t, y, history, self.rates)
 
-    def gradient(solver, **options):
-        model, times, past = Model(), torch.tensor(ts), torch.full((1, 1), HISTORY)
+    def gradient(solver, backpropagate=True, **options):
+        model, times, past = Model(), torch.tensor(ts).float(), torch.full((1, 1), HISTORY)
         problem = model, solver, times[0], times[-1], times, lambda t: past, None
         ys = torchdde.integrate(
-            *problem, delays=model.delays, discretize_then_optimize=True, **options
+            *problem, delays=model.delays, discretize_then_optimize=backpropagate, **options
         )
-        return torch.cat(torch.autograd.grad((ys**2).mean(), [model.rates, model.delays])).numpy()
+        slopes = torch.autograd.grad((ys**2).mean(), [model.rates, model.delays])
+        return torch.cat(slopes).detach().numpy()
 
     def adaptive(rtol):
         controller = torchdde.AdaptiveStepSizeController(rtol / 1000, rtol)
         return gradient(torchdde.Dopri5(), stepsize_controller=controller)
 
-    def fixed(steps):
-        return gradient(torchdde.RK4(), dt0=torch.tensor(PARAMS[2] / steps))
+    def fixed(backpropagate, steps):
+        return gradient(torchdde.RK4(), backpropagate, dt0=torch.tensor(float(PARAMS[2]) / steps))
 
     return {
-        "Dopri5": [functools.partial(adaptive, rtol) for rtol in TOLERANCES[:13]],
-        "RK4": [functools.partial(fixed, 2**k) for k in range(2, 8)],
+        "Dopri5": [functools.partial(adaptive, rtol) for rtol in TOLERANCES[:11]],
+        "RK4": [functools.partial(fixed, True, 2**k) for k in range(2, 8)],
+        "RK4, adjoint": [functools.partial(fixed, False, 2**k) for k in range(2, 7)],
     }
 
 
@@ -140,7 +141,8 @@ def gradient(budget):
 
     exact = [(reference(PARAMS + h) - reference(PARAMS - h)) / 2e-6 for h in 1e-6 * np.eye(3)]
     ours = jax.grad(lambda p, rtol: loss(p, ts, rtol))
-    races(ours, [1e-3, 1e-5], np.array(exact), torchdde_calls(ts), budget)
+    with jax.enable_x64(False):  # torchdde has only float32.
+        races(ours, [1e-2, 1e-3, 1e-4], np.array(exact), torchdde_calls(ts), budget)
 
 
 def span(budget):
@@ -167,7 +169,7 @@ def main():
     parser.add_argument("--budget", type=float, default=2.0, help="seconds of timing for each row")
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
-    warnings.filterwarnings("ignore", module="jitcdde")  # It warns of a save within its last step.
+    warnings.filterwarnings("ignore", module="jitcdde|torchdde")  # Both remark on their own steps.
     print(timing.environment("jitcdde", "torchdde", "torch"))
     for name in args.job or jobs:
         jobs[name](args.budget)
