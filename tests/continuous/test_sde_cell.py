@@ -1,4 +1,4 @@
-"""`SDECell`: what the conformance suite, which gives no key, does not see."""
+"""`SDECell`: what the conformance suite, which has one fixed key, does not see."""
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,13 @@ def test_each_sample_and_step_has_a_noise_of_its_own():
     )
     s, t = np.meshgrid(times, times)  # An Ornstein-Uhlenbeck process from 0
     assert_allclose(np.cov(ys[..., 0].T), (np.exp(-abs(s - t)) - np.exp(-s - t)) / 2, atol=0.015)
+
+
+@pytest.mark.slow
+def test_without_a_key_the_field_is_followed_as_it_is():
+    cell = jc.SDECell(LEAK, jnp.sin, calculus="ito", steps=2)
+    y, _ = cell(zeros_for(cell), jnp.ones(1), jnp.zeros(1))
+    assert_allclose(y, (1 - 1 / 2 + 1 / 8) ** 2)
 
 
 @pytest.mark.slow

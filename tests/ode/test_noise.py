@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcells as jc
 from jaxcells.ode.noise import integrate
+from jaxcells.ode.noise.grid import step_ends
 from jaxcells.ode.noise.normals import normals, seed_of, threefry
 
 KEY = jax.random.key(0)
@@ -258,6 +259,18 @@ def test_the_normal_numbers(x64):
     assert_allclose(*map(scipy.stats.norm.cdf, (single, double)), rtol=0, atol=1e-6)
     assert scipy.stats.kstest(double.ravel(), "norm").pvalue > 0.01
     assert_allclose(np.cov(double.T), np.eye(3), atol=0.03)
+
+
+@slow
+def test_vmap_leaves_the_seed_of_any_kind_of_key():
+    keys = jax.random.split(jax.random.key(0, impl="rbg"))
+    first, second = jax.jit(jax.vmap(seed_of))(keys)
+    assert_array_equal(second, jax.jit(seed_of)(keys[1]))
+    assert (first != second).all()
+
+
+def test_a_float32_dt_does_not_blur_float64_times():
+    assert step_ends(None, np.array([1e6, 1e6 + 1.4]), np.float32(1), None, jnp.float32) == [2]
 
 
 @slow

@@ -75,13 +75,16 @@ def _counts(t0: ArrayLike | None, ts: Array, dt: ArrayLike) -> np.ndarray:
             "steps. In place of dt give steps=n, for n steps between saves."
         )
     check_number("solve_sde", dt=size.item() if size.shape == () else dt)
-    floats = [a.dtype for a in (times, size) if jnp.issubdtype(a.dtype, jnp.floating)]
-    eps = max((float(jnp.finfo(each).eps) for each in floats), default=0)
     stamps = from_start(start, times)[0]
     with np.errstate(invalid="ignore", over="ignore"):
         gaps = np.diff(stamps).astype(float) if len(stamps) > 1 else np.zeros(1)
         if not (np.isfinite(gaps) & (gaps >= 0)).all():  # The solve will fail, with BAD_TIMES.
             return np.ones_like(gaps)
         # A gap that only rounding has made longer than `dt`, as in a `linspace`, is one step.
-        slack = min(4 * eps * float(np.abs(stamps).max()) / float(size), 0.5)
+        rounding = _eps(times) * float(np.abs(stamps).max()) + _eps(size) * gaps
+        slack = np.minimum(4 * rounding / float(size), 0.5)
         return np.maximum(np.ceil(gaps / float(size) - slack), gaps > 0)
+
+
+def _eps(value: np.ndarray) -> float:
+    return float(jnp.finfo(value.dtype).eps) if jnp.issubdtype(value.dtype, jnp.floating) else 0.0

@@ -196,9 +196,8 @@ def _first_row(blocks: Blocks, draws: Draws, block: Array) -> Array:
 def _with_saves(saved: Point, blocks: Blocks, draws: Draws, block: Array, points: Point) -> Point:
     """`saved` with those of a block. Rows past them get anything, and later blocks mend that."""
     row = _first_row(blocks, draws, block)
-    return jax.tree.map(
-        lambda *both: jax.lax.dynamic_update_slice(*both, (row, 0 * row)), saved, points
-    )
+    put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=row, axis=0)
+    return jax.tree.map(put, saved, points)
 
 
 def _steppable(problem: Problem, started: Array) -> Problem:

@@ -1,4 +1,4 @@
-"""`SDECell`, with its noise off and on, against its steps in NumPy."""
+"""`SDECell`, against its steps in NumPy."""
 
 import functools
 
@@ -26,12 +26,6 @@ def normals():
     return np.diff(sol.brownian, axis=0)
 
 
-def quiet_euler(p, h, x, *, dt):
-    for _ in range(STEPS):
-        h = h + dt / STEPS * gru_ode(p["field"], h, x)
-    return h, h
-
-
 def ito_heun(p, h, x, *, dt):
     weight, bias, size = p["diffusion"]["weight"], p["diffusion"]["bias"], dt / STEPS
 
@@ -44,8 +38,5 @@ def ito_heun(p, h, x, *, dt):
     return h, h
 
 
-PARTS = jc.GRUODE(2, 3), jc.Dense(3, 3, activation=jax.numpy.tanh)
-CASES = [
-    Case(jc.SDECell(*PARTS, calculus="stratonovich", steps=STEPS, method=jc.Euler()), quiet_euler),
-    Case(WithOneKey(*PARTS, calculus="ito", steps=STEPS), ito_heun),
-]
+DIFFUSION = jc.Dense(3, 3, activation=jax.numpy.tanh)
+CASES = [Case(WithOneKey(jc.GRUODE(2, 3), DIFFUSION, calculus="ito", steps=STEPS), ito_heun)]
