@@ -1,4 +1,4 @@
-"""`SDECell`: what the conformance suite, which has one fixed key, does not see."""
+"""`SDECell`: what the conformance suite, which gives no key, does not see."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcells as jc
+from tests.conformance.cases.fields import gru_ode
 
 KEY = jax.random.key(0)
 LEAK = jc.CTRNN(1, 1, use_bias=False, train_tau=False)  # dh/dt = −h, with weights of 0
@@ -28,10 +29,21 @@ def test_each_sample_and_step_has_a_noise_of_its_own():
 
 
 @pytest.mark.slow
-def test_without_a_key_the_field_is_followed_as_it_is():
-    cell = jc.SDECell(LEAK, jnp.sin, calculus="ito", steps=2)
-    y, _ = cell(zeros_for(cell), jnp.ones(1), jnp.zeros(1))
-    assert_allclose(y, (1 - 1 / 2 + 1 / 8) ** 2)
+def test_a_step_with_noise_against_numpy():
+    cell = jc.SDECell(jc.GRUODE(2, 3), jc.Dense(3, 3, activation=jnp.tanh), calculus="ito", steps=2)
+    params, h, x = jax.device_get(cell.init(KEY)), np.float32([0.3, -0.5, 0.8]), np.float32([1, 2])
+    got, _ = cell(params, h, x, dt=0.5, key=KEY)
+    options = {"key": jax.random.fold_in(KEY, 2), "steps": 1, "calculus": "ito"}
+    w = jc.solve_sde(*2 * [lambda t, y, _: y], h, [0, 0.25, 0.5], **options).brownian
+    weight, bias = params["diffusion"]["weight"], params["diffusion"]["bias"]
+
+    def change(h, dw):
+        g = np.tanh(weight @ h + bias)
+        return (gru_ode(params["field"], h, x) - g * (1 - g**2) * np.diag(weight) / 2) / 4 + g * dw
+
+    for dw in np.diff(w, axis=0):
+        h = h + (change(h, dw) + change(h + change(h, dw), dw)) / 2
+    assert_allclose(got, h, atol=1e-6)
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 def seed_of(key: Array) -> Array:
     """Two words, from a key of any kind. An "rbg" key's own draws would change under `vmap`."""
     words = jax.random.key_data(key)
-    key = jax.random.wrap_key_data(jnp.resize(words, 2), impl="threefry2x32")
+    key = jax.random.wrap_key_data(jnp.resize(words, (2,)), impl="threefry2x32")
     for word in words[2:]:
         key = jax.random.fold_in(key, word)
     return jax.random.bits(key, (2,), jnp.uint32)
