@@ -118,8 +118,24 @@ def test_a_stiff_layer_after_every_multiple_of_the_delay():
 
 
 @pytest.mark.slow
+def test_no_step_passes_over_the_echo_of_a_pulse():
+    """Between echoes y is 0, so only the short steps of one delay earlier can tell of the next."""
+
+    def history(t):
+        return jnp.where(jnp.abs(t + 0.495) < 0.005, 1.0, 0.0)
+
+    since = np.array([0.001, 0.005, 0.011, 0.02])
+    options = {"delays": [1], "t0": 0, "method": jc.Rodas5P(), "rtol": 1e-6}
+    sol = jc.solve_dde(
+        lambda t, y, lagged, _: 1e4 * (lagged[0] - y), history, 9.5 + since, **options
+    )
+    exact = gammainc(10, 1e4 * since) - gammainc(10, 1e4 * (since - 0.01).clip(0))
+    assert_allclose(sol.ys, exact, atol=1e-5)
+
+
+@pytest.mark.slow
 def test_a_delay_far_shorter_than_the_span():
-    (found,) = linear(jnp.array([1, 0.001]), 1e-4, [0, 1, 1], jc.Auto())[:1]
+    found = linear(jnp.array([1, 0.001]), 1e-4, [0, 0.5, 1], jc.Auto())[-1]
     assert_allclose(found, 0.3675113776063957, 1e-12)
 
 
