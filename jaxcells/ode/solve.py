@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -165,6 +165,14 @@ DEFAULTS = {
     field.name: inspect.signature(solve).parameters[field.name].default
     for field in dataclasses.fields(Options)
 }
+
+
+def refuse_options(owner: str, keywords: Iterable[str]) -> None:
+    """Refuse keywords that another solver does not take, and say if `solve` does."""
+    for name in keywords:
+        if name in inspect.signature(solve).parameters:
+            raise TypeError(f"{owner}: got {name}, an option of solve that it does not support.")
+        raise TypeError(f"{owner}: got an unexpected keyword argument {name!r}.")
 
 
 def driver_for(

@@ -281,7 +281,7 @@ def test_bad_input_is_refused(options, error, message):
     "fixed_steps stops mass_matrix jac jac_sparsity adjoint events max_events progress".split(),  # noqa: SIM905
 )
 def test_the_other_options_of_solve_are_refused_by_name(name):
-    with pytest.raises(TypeError, match=f"got {name}, which solve takes"):
+    with pytest.raises(TypeError, match=f"got {name}, an option of solve"):
         solve(**{name: 1})
 
 

@@ -462,3 +462,28 @@ def test_bad_diffusions(noise, diffusion, error, message):
     y0, options = [jnp.ones(2), 1.0], {"key": KEY, "steps": 1, "calculus": "ito", "noise": noise}
     with pytest.raises(error, match=message):
         jc.solve_sde(lambda t, y, _: y, lambda t, y, _: diffusion(y), y0, [0, 1], **options)
+
+
+def derivative_shape(drift, diffusion=lambda t, y, p: 1 + 0 * y):
+    def final(p):
+        return jc.solve_sde(drift, diffusion, 0.1, [0, 1], p, key=KEY, dt=0.1, calculus="ito").ys
+
+    return jax.eval_shape(jax.jacfwd(final), 0.5).shape
+
+
+def test_a_derivative_that_moves_a_jump_is_refused():
+    """The steps' own would be 0 on every path, though the mean moves with the threshold."""
+    with pytest.raises(TypeError, match="through lt, where the drift may jump"):
+        derivative_shape(lambda t, y, p: jnp.where(y < p, 1.0, -1.0))
+    with pytest.raises(TypeError, match="through gt, where the diffusion may jump"):
+        derivative_shape(lambda t, y, p: y, lambda t, y, p: jnp.where(t > p, 1.0, 0 * y))
+
+
+def test_kinks_and_jumps_that_stay_are_differentiated():
+    path = jc.Path(np.arange(3.0), np.arange(3.0))
+    kinked = jax.nn.relu, jax.nn.leaky_relu, jax.nn.elu, jax.nn.selu, jax.nn.softplus, jnp.abs
+
+    def drift(t, y, p):
+        return sum(each(p * y) for each in kinked) + p * (t > 0.5) + p * path(t)
+
+    assert derivative_shape(drift, lambda t, y, p: jnp.sqrt(jnp.maximum(y, 0))) == (2,)

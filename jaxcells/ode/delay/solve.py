@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -34,7 +33,7 @@ from jaxcells.ode.problem import Problem, Stops
 from jaxcells.ode.results import Saves, solution_of
 from jaxcells.ode.setup import Inputs, set_up, working_dtype
 from jaxcells.ode.solution import Solution, facts_of, in_two_terms
-from jaxcells.ode.solve import DEFAULTS, driver_for, solve
+from jaxcells.ode.solve import DEFAULTS, driver_for, refuse_options
 from jaxcells.ode.status import Cause, Reason, SolveError, explanation
 from jaxcells.ode.throwing import raised_unless
 from jaxcells.ode.times import Times, elapsed_times, from_start, may_be_coarse, too_coarse
@@ -97,7 +96,8 @@ def solve_dde(
         0.0651 -0.3125
     """
     named = locals()
-    _refuse(unsupported, method)
+    refuse_options("solve_dde", unsupported)
+    _check_method(method)
     given = Options(**{name: named.get(name, default) for name, default in DEFAULTS.items()})
     check_flag("solve_dde", dense=dense)
     _check_function(f)
@@ -144,11 +144,7 @@ def solve_dde(
     return raised_unless(solution.ok, solution, throw, explanation, facts_of(solution))
 
 
-def _refuse(unsupported: dict[str, object], method: Method | Auto) -> None:
-    for name in unsupported:
-        if name in inspect.signature(solve).parameters:
-            raise TypeError(f"solve_dde: got {name}, which solve takes but solve_dde does not.")
-        raise TypeError(f"solve_dde: got an unexpected keyword argument {name!r}.")
+def _check_method(method: Method | Auto) -> None:
     if isinstance(method, Method) and not method.adaptive:
         raise ValueError(
             f"solve_dde: got {method!r}, which has no error estimate; expected an adaptive method "

@@ -42,6 +42,17 @@ class SDE:
         # Heun's method tends to the Stratonovich solution, and the other two to Itô's.
         return (self.calculus == "stratonovich") - isinstance(self.method, Heun)
 
+    def check_continuous(self, constants: Sequence[int], in_time: bool) -> None:
+        """Refuse a derivative that moves a jump: that of the steps would leave the jump out."""
+        for name, part in ("drift", self.drift), ("diffusion", self.diffusion):
+            switches = part.differentiated(constants, in_time).switches
+            if found := sorted({node.name for node in switches.nodes}) + switches.unfollowed:
+                raise TypeError(
+                    f"solve_sde: got a derivative through {', '.join(found)}, where the {name} may "
+                    "jump; expected a continuous function. Smooth the jump, or give that part a "
+                    "custom_jvp or a stop_gradient."
+                )
+
     def increment(
         self, constants: Sequence[Array], t: Array, h: Array, y: Array, dw: Array
     ) -> Array:

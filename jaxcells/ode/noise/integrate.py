@@ -107,6 +107,9 @@ def _replay(scheme: Scheme, primals: tuple[Problem, Draws], tangents: tuple) -> 
     pairs = enumerate(jax.tree.leaves(tangents[0]))
     changes = {i: change for i, change in pairs if not isinstance(change, SymbolicZero)}
     moving = {i: leaves[i] for i in changes}
+    flags = jax.tree.unflatten(structure, [i in changes for i in range(len(leaves))])
+    constants = [i for i, flag in enumerate(flags.constants) if flag]
+    sde.check_continuous(constants, in_time=flags.origin or flags.saves)
 
     def guarded(moving: dict[int, Array]) -> Problem:
         return _steppable(jax.tree.unflatten(structure, replaced(leaves, moving)), run.taken > 0)

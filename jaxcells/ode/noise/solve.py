@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Sequence
 from typing import Literal
 
@@ -30,7 +29,7 @@ from jaxcells.ode.problem import Problem
 from jaxcells.ode.results import Saves
 from jaxcells.ode.setup import Inputs, working_dtype
 from jaxcells.ode.solution import Solution, Stats, as_state, facts_of
-from jaxcells.ode.solve import DEFAULTS, solve
+from jaxcells.ode.solve import DEFAULTS, refuse_options
 from jaxcells.ode.status import Cause, Reason, explanation, growth
 from jaxcells.ode.throwing import raised_unless
 from jaxcells.ode.times import Times, elapsed_times, from_start, may_be_coarse, too_coarse
@@ -89,7 +88,7 @@ def solve_sde(
         >>> np.allclose(sol.ys, jnp.exp(sol.brownian - sol.ts / 2), rtol=0.01)
         True
     """
-    _refuse(unsupported)
+    refuse_options("solve_sde", unsupported)
     check_options("solve_sde", calculus, noise, method, throw)
     options.check_signature("solve_sde", "drift", drift)
     options.check_signature("solve_sde", "diffusion", diffusion)
@@ -128,16 +127,6 @@ def check_options(owner: object, calculus: str, noise: str, method: object, thro
         )
     if throw is not None:
         check_flag(owner, throw=throw)
-
-
-def _refuse(unsupported: dict[str, object]) -> None:
-    for name in unsupported:
-        if name not in inspect.signature(solve).parameters:
-            raise TypeError(f"solve_sde() got an unexpected keyword argument {name!r}")
-        raise TypeError(
-            f"solve_sde: got {name}, an option of solve that equations with noise do not support. "
-            "Their steps are equal, and are set by dt or steps."
-        )
 
 
 def _check_key(key: Array) -> None:
