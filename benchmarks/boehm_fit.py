@@ -2,6 +2,14 @@
 
 Both get the same optimiser and starts. Each gets its fastest setting whose gradient is as accurate
 as asked, at points that the optimiser visits. Times are CPU seconds of the whole process.
+
+The starts are log-uniform between 1e-5 and 1e5. SciPy's L-BFGS-B works on the log10 parameters
+within those bounds, and a failed solve counts as an infinite cost. The solvers take turns, start by
+start.
+
+The points are drawn from ten other fits. The reference is CVODES at `rtol=1e-12`, with which
+`jc.solve` at `rtol=1e-10` agrees to 1e-7 at each. CasADi's adjoint modes take about twice as long
+as its forward mode while their error is still above 1e-3.
 """
 
 import argparse

@@ -1,7 +1,19 @@
 """A neural ODE and a grey box of the cascaded tanks, scored by a free-run simulation.
 
-The benchmark is that of Schoukens, Mattsson, Wigren and Noël. docs/results.md describes the data
-file, and lists where the models depart from the published ones.
+The benchmark is that of Schoukens, Mattsson, Wigren and Noël. docs/results.md credits the data, and
+lists where the models depart from the published ones.
+
+SciPy's trust-region `least_squares` fits a simulation of the whole training record, with
+`jax.jacfwd` of a `Tsit5` solve at `rtol = atol = 1e-6`, in float64. The pump's voltage holds each
+sample. A seed draws three starts for the neural ODE and four for the grey box, and the one with the
+lowest training cost is kept.
+
+The grey box has x₁' = k (u − u₀) − drain₁ − spill₁ and x₂' = c drain₁ + d spill₁ − drain₂ − spill₂,
+where drainᵢ = aᵢ √xᵢ + bᵢ xᵢ and spillᵢ = max(xᵢ − 10 V, 0) / 4 s. Its sensor reads x₂ up to 10 V,
+through a parabola plus a piecewise linear correction with a knot at each volt.
+
+The data file has a header and 1,024 rows: `t` in seconds, then the pump's voltage `u` and the lower
+level `y`, in volts, of the estimation (`_train`) and validation (`_test`) records.
 """
 
 import argparse

@@ -1,7 +1,18 @@
 """A neural CDE, an ODE-RNN or GRU-D on Character Trajectories, with points dropped at random.
 
-The task is that of Table 1 in Kidger, Morrill, Foster and Lyons (2020). docs/results.md
-describes the data file, and lists where the training departs from theirs.
+The task is that of Table 1 in Kidger, Morrill, Foster and Lyons (2020). docs/results.md credits the
+data, and lists where the training departs from theirs.
+
+A dropped point loses all its channels. Time is a fourth channel, and each is normalised by the
+training part. Adam runs on batches of 32, and a `Dense` reads the state at the last kept point. The
+`CDECell` has 32 units, and a field of a ReLU layer of 32 and a tanh layer. The `ODERNNCell` has a
+`GRUCell` of 32 units, and a drift of three tanh layers of 32 and a linear one. The `GRUDCell` has
+47 units. `RECIPES` holds the other settings.
+
+In the data file, `values_int16` (342939, 3) holds all series end to end, without leading and
+trailing zeros: differentiated x, y and pen force. The scalar `scale`, 1/2048, restores them to
+within 2.5e-4. `lengths` (60 to 182) and `labels` (0 to 19) have an entry for each of the 2,858
+series.
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""Mackey–Glass beside jitcdde, its gradient beside torchdde, and the cost against the span."""
+"""Mackey–Glass beside jitcdde, its gradient beside torchdde, and the cost against the span.
+
+Errors are against SciPy by the method of steps. The gradient, in two rates and the delay, is in
+float32, since torchdde has no other. torchdde backpropagates through the faster of Dopri5 and RK4;
+its adjoint did not converge here.
+"""
 
 import argparse
 import contextlib

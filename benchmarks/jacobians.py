@@ -1,4 +1,9 @@
-"""`state_jacobian` against `vmap(jacfwd)` on Flax's cells: python -m benchmarks.jacobians"""
+"""`state_jacobian` against `vmap(jacfwd)` on Flax's cells: python -m benchmarks.jacobians
+
+For the LSTM, Flax has the faster of `LSTMCell` and `OptimizedLSTMCell`. Our closed form scales the
+rows of `weight_hh`, which takes O(H²) operations where forward mode takes O(H³). Memory then limits
+it.
+"""
 
 import functools
 

@@ -1,4 +1,8 @@
-"""`solve_sde` and its gradient beside a hand-written scan and Diffrax, on the same steps."""
+"""`solve_sde` and its gradient beside a hand-written scan and Diffrax, on the same steps.
+
+The scan draws all its noise first, by `jax.random.normal`. Diffrax has `UnsafeBrownianPath` for a
+solve, and for a gradient `VirtualBrownianTree` and every checkpoint.
+"""
 
 import argparse
 import functools

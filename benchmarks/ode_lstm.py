@@ -1,4 +1,9 @@
-"""One training step of an ODE-RNN with an LSTM, beside Flax with a JAX solver at equal error."""
+"""One training step of an ODE-RNN with an LSTM, beside Flax with a JAX solver at equal error.
+
+jaxcells has its default `max_steps`. Diffrax has 64 and keeps every checkpoint; tinydiffeq, which
+pays for each step allowed, tries 8 and 16. Each peer tries three first steps, and its time is
+interpolated at the error of our gradient, against a float64 solve.
+"""
 
 import argparse
 import functools

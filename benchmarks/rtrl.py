@@ -1,4 +1,8 @@
-"""`jc.RTRL` against the same recursion written by hand, and on the Add task."""
+"""`jc.RTRL` against the same recursion written by hand, and on the Add task.
+
+The Add task has lags of 6 and 10, and is scored over the last tenth of the steps. Plain gradient
+descent, at a rate of 0.03, was chosen on seed 0, where Adam at a constant rate was unstable.
+"""
 
 import argparse
 import functools

@@ -1,4 +1,9 @@
-"""Cells over a sequence, by default and as a scan, beside Flax and PyTorch, in float32."""
+"""Cells over a sequence, by default and as a scan, beside Flax and PyTorch, in float32.
+
+Flax's time is that of its fastest way: plain, with `unroll=4`, under `nn.remat` or, for the LSTM,
+with one product for each gate. The cores' peak is measured by a loop of multiply-adds. With
+`--budget 4` it takes about seven minutes.
+"""
 
 import argparse
 import functools

@@ -1,4 +1,16 @@
-"""Compare ODE solvers at equal achieved error, in float64, and draw work-precision diagrams."""
+"""Compare ODE solvers at equal achieved error, in float64, and draw work-precision diagrams.
+
+Each problem has a scale, and `atol = scale * rtol`. `rtol` falls in half decades, and the time at a
+target is interpolated in log-log. The reference solves a NumPy version of the equations, on the
+grids by classical Runge-Kutta steps; a gradient is checked along four random directions. The stiff
+LSTM is ds/dt = (LSTM(s, x) − s)/τ for t from 0 to 5, with x = sin(t·[1, 2, 3]) and τ log-spaced.
+
+tinydiffeq tries three controllers and three first steps, and in reverse mode has `max_steps` cut to
+fit. Diffrax tries I and PI controllers, with `Chord` and `VeryChord` up to 10,000 times looser than
+the steps, and has 1,024 checkpoints. Both try forward mode up to 64 inputs. LSODA runs from 100
+states, with compiled `f` and Jacobian. A method enters the gradients and batches if its solve is
+within 1.5 times its library's best.
+"""
 
 import argparse
 from pathlib import Path
