@@ -16,7 +16,7 @@ _LAST = (
 
 @dataclasses.dataclass(frozen=True)
 class Rodas5P(Rosenbrock):
-    """A stiffly accurate method of order 5, with dense output of order 4. The default.
+    """A stiffly accurate method of order 5, with dense output of order 4. `Auto` ends with it.
 
     Steinebach (2023), BIT Numerical Mathematics 63, 27.
 
