@@ -1,6 +1,6 @@
 """Train an LSTM on padded sequences, with each batch split over processes and their devices.
 
-Without flags it runs as one process. See docs/distributed.md for several.
+Without flags it runs as one process. See docs/gpu.md for several.
 """
 
 import argparse
