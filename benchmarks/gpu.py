@@ -1,4 +1,4 @@
-"""On a GPU: fused and scanned sequences beside cuDNN, `parallel=True`, solves beside Diffrax."""
+"""On a GPU: sequences beside cuDNN, `parallel=True`, and solves beside Diffrax and gradsolve."""
 
 import argparse
 import importlib.util
@@ -38,9 +38,11 @@ def compare_sequences(small, budget):
     print(f"\n## Sequences, fused and as a scan, beside Flax and {library}\n", flush=True)
     cases = [(kind, shape) for kind in sequences.CELLS for shape in SHAPES]
     if small:
-        cases = [("GRU", (2, 10, 3, 4))]
-    rows = [row for case in cases for row in sequences.compare(*case, budget)]
-    print(timing.table(sequences.HEADER, rows), flush=True)
+        cases = [("LSTM", (2, 10, 3, 4))]
+    rows = [row for case in cases for row in sequences.compare(*case, budget, jax_rnn=True)]
+    peer = "lstm_ref" if small else "lstm"
+    header = *sequences.HEADER, f"speed over `jax.experimental.rnn.{peer}`"
+    print(timing.table(header, rows), flush=True)
 
 
 def compare_parallel(small, budget):
@@ -70,8 +72,32 @@ def compare_solves(small, budget):
     print("\n" + timing.table(("program", "problem and error", "speed over Diffrax"), rows))
 
 
-PARTS = {"sequences": compare_sequences, "parallel": compare_parallel, "solves": compare_solves}
-PEERS = {"sequences": ("flax", "torch"), "parallel": (), "solves": ("diffrax", "scipy")}
+def compare_batches(small, budget):
+    print("\n## Batches of solves, beside gradsolve at equal achieved error\n", flush=True)
+    if importlib.util.find_spec("gradsolve") is None:
+        print("gradsolve is absent, so this part is left out. The extra batch-peers installs it.")
+        return
+    from benchmarks import batches
+
+    jax.config.update("jax_enable_x64", True)
+    print(timing.environment("gradsolve"), flush=True)
+    names, sizes = (["lorenz"], [4]) if small else (batches.PROBLEMS, [256, 4096])
+    rows = [row for name in names for size in sizes for row in batches.rows(name, size, budget)]
+    print(timing.table(batches.HEADER, rows), flush=True)
+
+
+PARTS = {
+    "sequences": compare_sequences,
+    "parallel": compare_parallel,
+    "solves": compare_solves,
+    "batches": compare_batches,
+}
+PEERS = {
+    "sequences": ("flax", "torch"),
+    "parallel": (),
+    "solves": ("diffrax", "scipy"),
+    "batches": ("diffrax", "scipy"),
+}
 
 
 def main():
@@ -89,7 +115,7 @@ def main():
             f"expected a GPU, but JAX's device is '{device.device_kind}'. Install the extra cuda12 "
             "or cuda13, or pass --allow-cpu for a small trial on the CPU."
         )
-    peers = [peer for name in options.parts for peer in PEERS[name]]
+    peers = list(dict.fromkeys(peer for name in options.parts for peer in PEERS[name]))
     if missing := [peer for peer in peers if importlib.util.find_spec(peer) is None]:
         parser.error(
             f"expected {' and '.join(missing)} to be installed. See docs/gpu.md, or choose other "
@@ -97,7 +123,7 @@ def main():
         )
     print("No GPU: this is only a trial of the command." if small else f"GPU: {device.device_kind}")
     print(timing.environment(*peers), flush=True)
-    for name, part in PARTS.items():  # The solves turn x64 on, so they always come last.
+    for name, part in PARTS.items():  # Solves and batches turn x64 on, so they come last.
         if name in options.parts:
             part(small, options.budget)
 

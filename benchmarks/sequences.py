@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.experimental import rnn
 
 import jaxcells as jc
 from benchmarks import kernels, timing
@@ -114,6 +115,30 @@ def by_torch(kind, params, xs, device):
     return {"forward": torch.no_grad()(lambda: finished(module(xs)[0])), "gradient": gradient}
 
 
+def by_jax_rnn(params, xs):
+    """The programs of JAX's own cuDNN LSTM, and `params` packed as their weights.
+
+    It runs only on a GPU. Elsewhere its reference stands in, which checks the packing.
+    """
+    (batch, steps, inputs), hidden = xs.shape, params["weight_hh"].shape[1]
+    zeros, lengths = jnp.zeros((1, batch, hidden), xs.dtype), jnp.full(batch, steps, jnp.int32)
+    sizes = {"input_size": inputs, "hidden_size": hidden, "num_layers": 1, "bidirectional": False}
+
+    def outputs(weights, xs):
+        if jax.default_backend() == "gpu":
+            return rnn.lstm(xs, zeros, zeros, weights, lengths, dropout=0.0, **sizes)[0]
+        parts = rnn.unpack_lstm_weights(weights, **sizes)
+        return rnn.lstm_ref(xs, zeros, zeros, *parts, lengths, dropout=0.0, **sizes)[0]
+
+    return programs(outputs), packed(params)
+
+
+def packed(params):
+    """An LSTM's params, or their gradient, as the one vector that cuDNN takes."""
+    names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+    return jnp.concatenate([params[name].ravel() for name in names])
+
+
 def model(kind, shape):
     cell = CELLS[kind](*shape[2:])
     return (
@@ -139,8 +164,11 @@ def medians_by_library(calls, budget):
     return {key: np.median(times) for key, times in samples.items()}
 
 
-def compare(kind, shape, budget):
-    """One row of times and ratios for each program. PyTorch runs on a GPU if JAX does."""
+def compare(kind, shape, budget, jax_rnn=False):
+    """One row of times and ratios for each program. PyTorch runs on a GPU if JAX does.
+
+    `jax_rnn` adds a last column, for the speed over `jax.experimental.rnn.lstm`.
+    """
     # On a GPU, products are in TF32 by default.
     device, atol = ("cuda", 5e-3) if jax.default_backend() == "gpu" else ("cpu", 1e-4)
     cell, params, xs = model(kind, shape)
@@ -176,6 +204,14 @@ def compare(kind, shape, budget):
             got, change = calls[name, task]()[1], calls[scan, task]()[1]
             np.testing.assert_allclose(got, change, atol=10 * atol * np.abs(change).max())
 
+    if jax_rnn and kind == "LSTM":
+        functions, weights = by_jax_rnn(params, xs)
+        for task in ("forward", "gradient"):  # It has no `jvp`.
+            calls["jax_rnn", task] = compiled(functions[task], weights, xs)[0]
+        np.testing.assert_allclose(calls["jax_rnn", "forward"](), expected, atol=atol)
+        got, slopes = calls["jax_rnn", "gradient"](), packed(calls[scan, "gradient"]())
+        np.testing.assert_allclose(got, slopes, atol=10 * atol * np.abs(slopes).max())
+
     seconds = medians_by_library(calls, budget)
 
     def speed_over(names, way, task):
@@ -193,6 +229,7 @@ def compare(kind, shape, budget):
             timing.milliseconds(seconds[way, task]),
             *(speed_over(names, way, task) for names in (flax, ["torch"], {scan} - {way})),
             *(megabytes(names, task) for names in ([way], flax.keys() - {"remat"}, ["remat"])),
+            *([speed_over(["jax_rnn"], way, task)] if jax_rnn else []),
         )
 
 
