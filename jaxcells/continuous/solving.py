@@ -37,7 +37,7 @@ def frozen_options(owner: object, options: dict[str, Any]) -> Options:
         )
     if is_traced(options):
         raise TypeError(f"{name_of(owner)}: expected concrete options, got a tracer.")
-    SolveOptions(**DEFAULTS | options)
+    SolveOptions(owner=name_of(owner), **DEFAULTS | options)
     return tuple((name, frozen_tree(value)) for name, value in sorted(options.items()))
 
 
@@ -56,7 +56,7 @@ def flow(
 ) -> PyTree:
     """The solution at `ts[-1]`, which is NaN if the solve fails."""
     # There is no padding here, so NaN is a bad time, as `inf` is.
-    ts = padded_with_inf(as_times("ts", ts))
+    ts = padded_with_inf(as_times("solve", "ts", ts))
     return jax.tree.map(lambda ys: ys[-1], solve(f, y0, ts, args, t0=t0, **thawed(options)).ys)
 
 

@@ -125,8 +125,9 @@ class RosenbrockSolver(diffrax.AbstractAdaptiveSolver):
 
         f, sign = _structured(terms) or (slope, 1)
         with jax.default_matmul_precision("highest"):
+            own_args = None if f is slope else args
             equation, constants = trace_equation(
-                f, None, None if f is slope else args, layout, dtype, varying_axes(y0), True
+                "as_diffrax", f, None, own_args, layout, dtype, varying_axes(y0), implicit=True
             )
         start, end = (jnp.asarray(sign * t, dtype) for t in (t0, t1))
         y = layout.ravel(y0, dtype)

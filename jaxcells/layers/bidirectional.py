@@ -134,18 +134,20 @@ class Bidirectional(Container):
 
     def _episode_ends(self, xs: Array, lengths: Any, mask: Any, resets: Any) -> Array | None:
         """The `resets` of the backward direction."""
-        plan = Recurrence(self.cell, **self._flags)._plan(xs)
+        traversal = Recurrence(self.cell, **self._flags)._traversal(xs)
         # What is concrete stays so inside `jit`, so that bad stamps can still raise.
         concrete = not is_traced((lengths, mask, resets))
         with eagerly_if(concrete):
-            keep, reset, _, valid = make_schedule(self, plan, lengths, mask, resets, None, None)
+            keep, reset, _, valid = make_schedule(
+                self, traversal, lengths, mask, resets, None, None
+            )
             if reset is None:
                 return None
-            ends = _next_kept_is_reset(keep, reset, plan.time_axis)
+            ends = _next_kept_is_reset(keep, reset, traversal.time_axis)
             if valid is None or jnp.asarray(resets).dtype == bool:
                 return ends
             # A sample whose resets are not all 0 or 1 must fail in this direction too.
-            return ends.astype(int) + 2 * jnp.expand_dims(~valid, plan.time_axis).astype(int)
+            return ends.astype(int) + 2 * jnp.expand_dims(~valid, traversal.time_axis).astype(int)
 
     def _merged(self, rank: int, forward: Array, backward: Array) -> Array:
         leading = rank if self.return_sequence else rank - 1

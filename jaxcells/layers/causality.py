@@ -60,7 +60,9 @@ def checked_time_axes(
         return jax.tree.leaves(jax.eval_shape(call, params, state, xs, arrays))
 
     state = model._description.start(params, state, xs, **context)
-    params, state, xs, arrays = _sized((params, state, xs, arrays), 2)  # any batch of an export
+    params, state, xs, arrays = _sized(
+        (params, state, xs, arrays), 2
+    )  # An export may have any batch.
     short, long = shapes(model, xs), shapes(_checked(model), _lengthened(xs, axis))
     if [y.shape for y in short] != [y.shape for y in _sized(long, 1)]:
         raise _refusal(model, "its output has other axes for one step than for several")

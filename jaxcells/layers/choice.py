@@ -29,8 +29,10 @@ LEAST_WORK = 8_000_000
 LEAST_STEPS, LEAST_ROWS = 4, 64
 LEAST_UNITS = 8  # With fewer, most of each vector is padding.
 LEAST_ENTRIES = 64  # samples times units. With fewer, XLA too runs the loop as one kernel, as fast.
-# A single sequence waits for a `vmap` if so many of it would repay the kernel.
+# A single sequence may be one member of a `vmap`. If so many members would repay the kernel, the
+# choice is put off until their number is known.
 _LIKELY_MEMBERS = 256
+_ACTIVATION_COST = 32  # of one gate of one unit, in multiply-adds
 
 
 def by_kernel(
@@ -90,7 +92,7 @@ def _work(cell: Layer, samples: int, length: int) -> float:
     if not isinstance(core := core_of(cell), GatedCell) or core.hidden_size < LEAST_UNITS:
         return 0
     size, rows = core.hidden_size, samples * length
-    work = rows * core.gates * size * (core.input_size + size + 32)  # The gates cost 32 inputs.
+    work = rows * core.gates * size * (core.input_size + size + _ACTIVATION_COST)
     return min(work / LEAST_WORK, rows / LEAST_ROWS, samples * size / LEAST_ENTRIES)
 
 

@@ -16,15 +16,15 @@ from jaxcells.core.description import Description
 from jaxcells.core.keywords import Context
 from jaxcells.core.placement import select
 from jaxcells.core.types import PyTree, Shape
-from jaxcells.layers.schedule import Plan, make_schedule
+from jaxcells.layers.schedule import Traversal, make_schedule
 
 
 def kept_steps(
     owner: object, axes: Shape, lengths: Any, mask: Any
 ) -> tuple[Array | None, Array | None]:
     """For `axes` of `(*batch, T)`, the kept steps, and which samples' keywords are valid."""
-    plan = Plan(axes[:-1], axes[-1], time_major=False, reverse=False, restart_at_t0=False)
-    keep, _, _, valid = make_schedule(owner, plan, lengths, mask, None, None, None)
+    traversal = Traversal(axes[:-1], axes[-1], time_major=False, reverse=False, restart_at_t0=False)
+    keep, _, _, valid = make_schedule(owner, traversal, lengths, mask, None, None, None)
     return None if keep is None else jnp.moveaxis(keep, 0, -1), valid
 
 

@@ -26,7 +26,7 @@ from jaxcells.layers.choice import by_fastest, by_kernel
 from jaxcells.layers.fused import check_fusable
 from jaxcells.layers.parallel.run import parallel
 from jaxcells.layers.scan import scan
-from jaxcells.layers.schedule import Plan, Schedule, make_schedule, t0_for
+from jaxcells.layers.schedule import Schedule, Traversal, make_schedule, t0_for
 from jaxcells.layers.steps import Steps, Sweep, filler_like
 
 
@@ -127,7 +127,7 @@ class Recurrence(Layer):
         checked_context(self, {"times": times, "t0": t0, **context})
         context = sequence_key_for(self.cell, context.get("key"), context)
         context = context_for(self.cell, checked_context(self.cell, context))
-        plan = self._plan(xs)
+        traversal = self._traversal(xs)
         check_given(self, params, xs)
         t0 = t0_for(self, t0, "backward" if self.reverse else "forward")
         if times is not None and "dt" in context:
@@ -138,19 +138,19 @@ class Recurrence(Layer):
                 "input over the interval that ends at its stamp, so the first would be "
                 "discarded. Expected t0, the time at which the state holds."
             )
-        schedule = make_schedule(self, plan, lengths, mask, resets, times, t0)
+        schedule = make_schedule(self, traversal, lengths, mask, resets, times, t0)
         return self._run(params, state, xs, schedule, **context)
 
     @compiled
     def _run(
         self, params: Params, state: State, xs: Array, schedule: Schedule, **context: Any
     ) -> tuple[Array, State]:
-        plan, axes = self._plan(xs), varying_axes((xs, schedule))
+        traversal, axes = self._traversal(xs), varying_axes((xs, schedule))
         state = vary(self._start(params, state, xs, **context), axes)
         initial = None if schedule.reset is None else self._start(params, None, xs, **context)
 
         def by_step(x: Array) -> Array:
-            x = jnp.moveaxis(x, plan.time_axis, 0)
+            x = jnp.moveaxis(x, traversal.time_axis, 0)
             return (
                 x if schedule.keep is None else select(schedule.keep, x, filler_like(self.cell, x))
             )
@@ -158,52 +158,52 @@ class Recurrence(Layer):
         valid = None if schedule.valid is None else schedule.valid[None]
         own = {} if schedule.dt is None else {"dt": filled_unless(valid, schedule.dt, 0)}
         if "key" in context:
-            own["key"] = jax.random.split(context.pop("key"), plan.steps)
+            own["key"] = jax.random.split(context.pop("key"), traversal.steps)
 
         sweep = Sweep.of(self.cell, params, initial, context)
         steps = Steps(jax.tree.map(by_step, xs), schedule.keep, schedule.reset, own)
         ways = {None: by_fastest, True: by_kernel, False: scan}
         run = parallel if self.parallel else ways[self.fused]
-        with told_batch(dict(enumerate(plan.batch))):
+        with told_batch(dict(enumerate(traversal.batch))):
             last, ys = run(sweep, state, steps, self.reverse, self.checkpoint)
 
         def moved(tree: PyTree, source: int, destination: int) -> PyTree:
             return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), tree)
 
-        rank = len(plan.batch)
+        rank = len(traversal.batch)
         if not self.return_sequence:
             ys = jax.tree.map(lambda y: _last_kept(y, schedule.keep, self.reverse), ys)
         # Only the batch comes first in all of these.
-        inputs = state, moved(xs, plan.time_axis, rank), moved(schedule.dt, 0, rank)
+        inputs = state, moved(xs, traversal.time_axis, rank), moved(schedule.dt, 0, rank)
         results = moved(ys, 0, rank) if self.return_sequence else ys, last
         ys, last = failed_unless(schedule.valid, results, shared=(params, context), own=inputs)
-        return moved(ys, rank, plan.time_axis) if self.return_sequence else ys, last
+        return moved(ys, rank, traversal.time_axis) if self.return_sequence else ys, last
 
     @compiled
     def _start(self, params: Params, state: State, x: Array, **context: Any) -> State:
-        plan = self._plan(x)
+        traversal = self._traversal(x)
 
         def first(part: Array) -> Array:
-            if not plan.steps:
-                return part.sum(plan.time_axis).astype(part.dtype)
-            return jax.lax.index_in_dim(part, 0, plan.time_axis, keepdims=False)
+            if not traversal.steps:
+                return part.sum(traversal.time_axis).astype(part.dtype)
+            return jax.lax.index_in_dim(part, 0, traversal.time_axis, keepdims=False)
 
         taken = context_for(self.cell, context)
         state = self.cell._description.start(params, state, jax.tree.map(first, x), **taken)
-        self._check_batch(params, state, plan)
+        self._check_batch(params, state, traversal)
         return state
 
-    def _check_batch(self, params: Params, state: State, plan: Plan) -> None:
+    def _check_batch(self, params: Params, state: State, traversal: Traversal) -> None:
         """A function ahead of a cell hides the rank of a step, and so which axis is time."""
         spec = self._description.input
         if spec.is_exact or spec.is_vector:
             return
         models = jax.tree.leaves(jax.eval_shape(self.cell.init_state, params))
         for leaf, model in zip(jax.tree.leaves(state), models, strict=True):
-            if leaf.shape != plan.batch + model.shape:
+            if leaf.shape != (expected := traversal.batch + model.shape):
                 raise ValueError(
                     f"Recurrence: expected the functions in {self.cell!r} to keep the number of "
-                    f"axes, and so a state of shape {plan.batch + model.shape}, got {leaf.shape}. "
+                    f"axes, and so a state of shape {expected}, got {leaf.shape}. "
                     "Reshape xs before the Recurrence."
                 )
 
@@ -224,10 +224,10 @@ class Recurrence(Layer):
             batch_from=(int(self.time_major), int(self.time_major and self.return_sequence)),
         )
 
-    def _plan(self, xs: PyTree) -> Plan:
+    def _traversal(self, xs: PyTree) -> Traversal:
         batch = list(checked_sequence(self, xs))
         steps = batch.pop(0 if self.time_major else -1)
-        return Plan(
+        return Traversal(
             tuple(batch), steps, self.time_major, self.reverse, self.cell._description.needs_t0
         )
 

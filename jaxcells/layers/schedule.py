@@ -26,8 +26,8 @@ class Schedule(NamedTuple):
     valid: Array | None  # (*batch,): false for impossible values of a keyword, or too coarse times
 
 
-class Plan(NamedTuple):
-    """The static part of making a schedule."""
+class Traversal(NamedTuple):
+    """The axes of some sequences, and how a layer goes through them."""
 
     batch: Shape
     steps: int
@@ -42,22 +42,26 @@ class Plan(NamedTuple):
 
 
 def make_schedule(
-    owner: object, plan: Plan, lengths: Any, mask: Any, resets: Any, times: Any, t0: Any
+    owner: object, traversal: Traversal, lengths: Any, mask: Any, resets: Any, times: Any, t0: Any
 ) -> Schedule:
     """Check the keywords of a sequence layer. Wrong values raise if they are concrete."""
     if t0 is not None and times is None:
         raise ValueError(f"{name_of(owner)}: got t0 without times; expected both or neither.")
-    full = (plan.steps, *plan.batch) if plan.time_major else (*plan.batch, plan.steps)
-    lengths = checked_array(owner, "lengths", lengths, "iu", plan.batch)
+    full = (
+        (traversal.steps, *traversal.batch)
+        if traversal.time_major
+        else (*traversal.batch, traversal.steps)
+    )
+    lengths = checked_array(owner, "lengths", lengths, "iu", traversal.batch)
     mask = checked_array(owner, "mask", mask, ZEROS_AND_ONES, full)
     resets = checked_array(owner, "resets", resets, ZEROS_AND_ONES, full)
-    times = checked_array(owner, "times", times, "iuf", (plan.steps,), full)
-    t0 = checked_array(owner, "t0", t0, "iuf", (), plan.batch)
-    known = not jax.export.is_symbolic_dim(plan.steps)
+    times = checked_array(owner, "times", times, "iuf", (traversal.steps,), full)
+    t0 = checked_array(owner, "t0", t0, "iuf", (), traversal.batch)
+    known = not jax.export.is_symbolic_dim(traversal.steps)
     values = concrete_or_none(lengths) if known else None
-    if values is not None and ((values < 0) | (values > plan.steps)).any():
+    if values is not None and ((values < 0) | (values > traversal.steps)).any():
         raise ValueError(
-            f"{name_of(owner)}: expected lengths from 0 to T = {plan.steps}, "
+            f"{name_of(owner)}: expected lengths from 0 to T = {traversal.steps}, "
             f"got {values.min()} to {values.max()}."
         )
     if lengths is None and mask is None and resets is None and times is None:
@@ -67,7 +71,7 @@ def make_schedule(
     resets_ok = None
     if resets is not None and resets.dtype != bool:  # At a dropped step they may hold anything.
         with eagerly_if(not is_traced((lengths, mask))):
-            keep = _kept(plan, lengths, mask)
+            keep = _kept(traversal, lengths, mask)
         resets, resets_ok = as_booleans(owner, "resets", resets, keep)
     oks = [ok for ok in (mask_ok, resets_ok) if ok is not None]
 
@@ -77,7 +81,7 @@ def make_schedule(
     dtypes = tuple(None if stamps is None else stamps.dtype for stamps in (times, t0))
     with eagerly_if(checkable):
         exact = _exact_parts(times), _exact_parts(t0)
-        schedule, coarse = _schedule(plan, dtypes, lengths, mask, resets, oks, *exact)
+        schedule, coarse = _schedule(traversal, dtypes, lengths, mask, resets, oks, *exact)
     if (valid := concrete_or_none(schedule.valid)) is None:
         return schedule
     if valid.all():
@@ -90,7 +94,7 @@ def make_schedule(
             "Expected integers, NumPy's float64, or stamps whose origin was subtracted before they "
             "were rounded."
         )
-    side = "after the last" if plan.reverse else "before the first"
+    side = "after the last" if traversal.reverse else "before the first"
     raise ValueError(
         f"{name_of(owner)}: expected times that are finite and never decrease over the kept "
         f"steps, with t0 at or {side} of them; got others for the sample at {sample}."
@@ -130,23 +134,24 @@ def _exact_parts(times: Any) -> Any:
 def _parts_on_device(times: Array) -> Array:
     if jnp.issubdtype(times.dtype, jnp.floating):
         return times.astype(widened(times.dtype))[..., None]
+    # An int32 has more digits than a float32, but its last 12 bits and the rest each fit in one.
     low = times % 4096 if times.dtype.itemsize > 2 else jnp.zeros_like(times)
     return jnp.stack([times - low, low], -1).astype(float)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _kept(plan: Plan, lengths: Array | None, mask: Array | None) -> Array | None:
+def _kept(traversal: Traversal, lengths: Array | None, mask: Array | None) -> Array | None:
     """The steps that pass both, with the axes of the input."""
     if lengths is None:
         return mask
-    steps = jnp.arange(plan.steps).reshape(plan.steps, *[1] * len(plan.batch))
-    within = jnp.moveaxis(steps < lengths.astype(int)[None], 0, plan.time_axis)
+    steps = jnp.arange(traversal.steps).reshape(traversal.steps, *[1] * len(traversal.batch))
+    within = jnp.moveaxis(steps < lengths.astype(int)[None], 0, traversal.time_axis)
     return within if mask is None else mask & within
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _schedule(
-    plan: Plan,
+    traversal: Traversal,
     dtypes: tuple[DType, DType],
     lengths: Array | None,
     mask: Array | None,
@@ -160,26 +165,28 @@ def _schedule(
     `dtypes` are those that times and t0 came in. `oks` are false where a traced mask or reset was
     neither 0 nor 1.
     """
-    rank = len(plan.batch)
+    rank = len(traversal.batch)
 
     def time_first(array: Array) -> Array:
-        return array if plan.time_major else jnp.moveaxis(array, rank, 0)
+        return array if traversal.time_major else jnp.moveaxis(array, rank, 0)
 
-    keep = _kept(plan, lengths, mask)
+    keep = _kept(traversal, lengths, mask)
     keep = None if keep is None else time_first(keep)
     reset = None if resets is None else time_first(resets)
     dt = valid = coarse = None
     if lengths is not None:
         lengths = lengths.astype(int)
-        valid = (lengths >= 0) & (lengths <= plan.steps)
+        valid = (lengths >= 0) & (lengths <= traversal.steps)
     for ok in oks:
-        valid = ok.all(plan.time_axis) if valid is None else valid & ok.all(plan.time_axis)
+        valid = (
+            ok.all(traversal.time_axis) if valid is None else valid & ok.all(traversal.time_axis)
+        )
     if reset is not None and keep is not None:
         reset &= keep
     if times is not None:
         shared = times.ndim == 2 and rank > 0
         stamps = jnp.expand_dims(times, range(1, rank + 1)) if shared else time_first(times)
-        dt, coarse = _gaps(plan, dtypes, stamps, t0, keep, reset)
+        dt, coarse = _gaps(traversal, dtypes, stamps, t0, keep, reset)
         good = ((dt >= 0) & jnp.isfinite(dt)).all(0)
         valid = good & ~coarse if valid is None else valid & good & ~coarse
         coarse &= good
@@ -187,7 +194,7 @@ def _schedule(
 
 
 def _gaps(
-    plan: Plan,
+    traversal: Traversal,
     dtypes: tuple[DType, DType],
     stamps: Array,
     t0: Array | None,
@@ -198,7 +205,7 @@ def _gaps(
 
     Also whether each sample's stamps are too coarse for those gaps.
     """
-    shape = (plan.steps, *plan.batch)
+    shape = (traversal.steps, *traversal.batch)
     keep = jnp.ones(shape, bool) if keep is None else keep
     fresh = jnp.zeros(shape, bool) if reset is None else reset
     stamps = select(keep, stamps, 0)
@@ -214,14 +221,14 @@ def _gaps(
     def latest(earlier: Any, later: Any) -> Any:
         return earlier[0] | later[0], jnp.where(later[0][..., None], later[1], earlier[1])
 
-    if plan.reverse:
+    if traversal.reverse:
         keep, fresh, stamps = keep[::-1], fresh[::-1], stamps[::-1]
     seen, last = associative_scan(latest, (keep, stamps))
     seen = jnp.concatenate([jnp.zeros_like(seen[:1]), seen[:-1]])
     last = jnp.concatenate([last[:1], last[:-1]])
     first = stamps if t0 is None else t0
     previous = select(seen, last, first)
-    previous = select(fresh, first if plan.restart_at_t0 else stamps, previous)
+    previous = select(fresh, first if traversal.restart_at_t0 else stamps, previous)
     gaps = select(keep, (stamps - previous).sum(-1), 0)
 
     between = keep & seen & ~fresh  # The gap lies between two stamps, and does not start at t0.
@@ -230,6 +237,6 @@ def _gaps(
     coarse = too_coarse(gaps, jnp.maximum(at_end, at_start), whole, between)
     if t0 is not None:  # Judged with and without it, since one long gap would lift the mean.
         at_start = select(between, at_start, spacing(previous[..., 0], dtypes[1]))
-        counted = keep if plan.restart_at_t0 else keep & ~fresh
+        counted = keep if traversal.restart_at_t0 else keep & ~fresh
         coarse |= too_coarse(gaps, jnp.maximum(at_end, at_start), whole, counted)
-    return -gaps[::-1] if plan.reverse else gaps, coarse
+    return -gaps[::-1] if traversal.reverse else gaps, coarse

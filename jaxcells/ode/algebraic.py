@@ -17,6 +17,7 @@ from jaxcells.ode.system import System
 # From above, Newton's method comes down an exponential by one e-fold an iteration, so a diode needs
 # dozens. More would only delay a failure.
 _MOST_ITERATIONS = 200
+_SLIGHT = 10  # tolerances by which the end of a solve may miss its algebraic equations
 
 
 def correction(system: System, t: Array, y: Array) -> Array:
@@ -41,7 +42,7 @@ def check_start(system: System, problem: Problem) -> Array:
 def is_slight(gap: Array, y: Array, problem: Problem) -> Array:
     """Whether a `correction` of `y` is so small that an earlier solve may have ended there."""
     # That solve's state, which scales the default atol, may have been larger than this one.
-    return problem.having_seen(jnp.ones_like(y)).error_size(gap, jnp.abs(y)) <= 10
+    return problem.having_seen(jnp.ones_like(y)).error_size(gap, jnp.abs(y)) <= _SLIGHT
 
 
 def consistent(system: System, t: Array, y: Array, tolerance: Array) -> Array:

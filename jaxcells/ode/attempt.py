@@ -149,7 +149,11 @@ def attempt(driver: Driver, problem: Problem, probe: Probe | None, carry: Carry)
 
 
 def _with_windows(past: Past, problem: Problem, carry: Carry) -> Carry:
-    """The carry with what the next step reads. Read ahead of a write, a buffer would be copied."""
+    """The carry with what the next step reads of the past.
+
+    That is read here, after this step's write. If the next step read it before its own write, XLA
+    would copy the whole buffer.
+    """
     (segments,), point, tangents = carry.saved, carry.point, carry.tangents
     windows = past.windows(problem, segments, point.elapsed)
     if tangents:
@@ -190,7 +194,7 @@ def _tried(
     point = carry.point
     if probe is None or carry.tangents is None:
         (_, found, _), (taken, of_jacobian, slides) = trial(problem, point)
-        sizes = adaptive.sizes(adaptive.judging(problem, taken), found, point.y)
+        sizes = adaptive.sizes(adaptive.with_step_atol(problem, taken), found, point.y)
         return _Tried(taken, sizes, stiffness_by(taken.step.secant), of_jacobian, slides, None, [])
 
     (_, found, _), (taken, of_jacobian, slides), tangents, probed, kept = probe.alongside(
@@ -203,7 +207,7 @@ def _tried(
             of_slope = slope_error(problem, taken, stiffness, len(probe.directions))
             probed = probed._replace(end=jnp.maximum(probed.end, of_slope))
         stiffness = stiffness.or_stiffer(of_probe)
-    sizes = adaptive.sizes(adaptive.judging(problem, taken), found, point.y)
+    sizes = adaptive.sizes(adaptive.with_step_atol(problem, taken), found, point.y)
     # At a kink in f the probe's equation jumps. That may shorten steps, but not stall them.
     resolved = end - point.elapsed > resolved_size(point.elapsed)
     sizes = jax.tree.map(lambda a, b: jnp.maximum(a, jnp.where(resolved, b, 0)), sizes, probed)
@@ -229,7 +233,7 @@ def _errors(
         and "t" in equation.rhs.traits.result
     ):
         missed = errors.of_forcing(problem, system, taken, method.gamma)
-        off = adaptive.sizes(adaptive.judging(problem, taken), found, taken.before.y).within
+        off = adaptive.sizes(adaptive.with_step_atol(problem, taken), found, taken.before.y).within
         if off is not None:  # A step further off is rejected anyway, and must raise the alarm.
             missed &= off <= adaptive.DENSE_ALARM
         found = found._replace(end=jnp.where(missed, jnp.inf, found.end))

@@ -19,17 +19,19 @@ MOST_ENTRIES = 2**25
 _INSTEAD = "Pass the pattern itself as jac_sparsity, a SciPy sparse or a boolean matrix."
 
 
-def detected_pattern(rhs: Program, constants: Sequence[Array], size: int, dtype: DType) -> Pattern:
+def detected_pattern(
+    owner: str, rhs: Program, constants: Sequence[Array], size: int, dtype: DType
+) -> Pattern:
     """A pattern that holds for every t and y."""
     try:
         require("asdex", "sparse")
     except ImportError as error:
         raise type(error)(
-            f"solve: expected asdex for jac_sparsity='auto', but beside jax {jax.__version__} its "
-            f"import gave: {error}\n{_INSTEAD} Or install jaxcells[sparse], which chooses "
+            f"{owner}: expected asdex for jac_sparsity='auto', but beside jax {jax.__version__} "
+            f"its import gave: {error}\n{_INSTEAD} Or install jaxcells[sparse], which chooses "
             "releases that work together."
         ) from error
-    return _detected(rhs, tuple(map(_known, constants)), size, dtype)
+    return _detected(owner, rhs, tuple(map(_known, constants)), size, dtype)
 
 
 def _known(value: Array) -> tuple[jax.ShapeDtypeStruct, bytes | None]:
@@ -45,7 +47,9 @@ def _known(value: Array) -> tuple[jax.ShapeDtypeStruct, bytes | None]:
 
 
 @functools.lru_cache(8)
-def _detected(rhs: Program, constants: tuple[Any, ...], size: int, dtype: DType) -> Pattern:
+def _detected(
+    owner: str, rhs: Program, constants: tuple[Any, ...], size: int, dtype: DType
+) -> Pattern:
     unknown = {i: like for i, (like, data) in enumerate(constants) if data is None}
 
     def f(y: Array, t: Array, given: dict[int, Array]) -> Array:
@@ -58,14 +62,14 @@ def _detected(rhs: Program, constants: tuple[Any, ...], size: int, dtype: DType)
     with jax.ensure_compile_time_eval():
         inputs = jnp.ones(size, dtype), jnp.ones((), dtype), jax.tree.map(_zeros, unknown)
         if size**2 > MOST_ENTRIES:
-            _check_not_too_full(f, *inputs)
+            _check_not_too_full(owner, f, *inputs)
     try:
         found = require("asdex", "sparse").jacobian_sparsity(f, *inputs, argnums=0)
     except Exception as error:  # f has been traced already, so the trouble is asdex's.
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise ValueError(
-            "solve: expected operations in f that jac_sparsity='auto' can follow, but asdex gave "
-            f"{type(error).__name__}: {reason}. {_INSTEAD}"
+            f"{owner}: expected operations in f that jac_sparsity='auto' can follow, but asdex "
+            f"gave {type(error).__name__}: {reason}. {_INSTEAD}"
         ) from error
     return Pattern((size, size), found.rows, found.cols)
 
@@ -74,9 +78,9 @@ def _zeros(like: jax.ShapeDtypeStruct) -> Array:
     return jnp.zeros(like.shape, like.dtype)
 
 
-def _check_not_too_full(f: Any, y: Array, t: Array, given: dict[int, Array]) -> None:
+def _check_not_too_full(owner: str, f: Any, y: Array, t: Array, given: dict[int, Array]) -> None:
     """Estimate the entries from how far a NaN spreads, before they are all listed."""
-    refusal = f"solve: expected jac_sparsity='auto' to find at most {MOST_ENTRIES} entries, but "
+    refusal = f"{owner}: expected jac_sparsity='auto' to find at most {MOST_ENTRIES} entries, but "
     if any(jnp.issubdtype(v.dtype, jnp.integer) and v.size > 1 for v in given.values()):
         raise ValueError(
             f"{refusal}f has a traced array of integers, and as indices those could join any of "

@@ -14,10 +14,11 @@ from jaxcells._jax.values import concrete_or_none, is_traced
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import DType
 from jaxcells.ode.control.shift import tangent_of
-from jaxcells.ode.path import check_resolved
+from jaxcells.ode.path import MOST_MOVED, check_resolved
 
 
 def with_knots(
+    owner: str,
     stops: Array | np.ndarray | None,
     rhs: Program,
     constants: Sequence[Array],
@@ -36,15 +37,15 @@ def with_knots(
         searched = finds_flips and program is rhs and not missed & {"y", "loop"}
         if missed and not searched and stops is None:
             raise ValueError(
-                "solve: got a Path whose knots cannot be worked out, so that steps could pass over "
-                "them: it is read inside a long loop, or at a function of t that is not affine or "
-                "that depends on y. Pass the times at which they are met in stops (for path(t), "
-                "path.times), or stops=[] to take that risk."
+                f"{owner}: got a Path whose knots cannot be worked out, so that steps could pass "
+                "over them: it is read inside a long loop, or at a function of t that is not "
+                "affine or that depends on y. Pass the times at which they are met in stops (for "
+                "path(t), path.times), or stops=[] to take that risk."
             )
     if not found:
         return stops, 0
     # The knots come first, since of equal stops the first lends its tangent to the step.
-    parts: list[Array | np.ndarray] = [_times(lookup, dtype) for lookup in found]
+    parts: list[Array | np.ndarray] = [_times(owner, lookup, dtype) for lookup in found]
     count = sum(map(len, parts))
     parts += [] if stops is None else [stops]
     on_host = [None if is_traced(part) else concrete_or_none(part) for part in parts]
@@ -53,10 +54,10 @@ def with_knots(
     return jnp.concatenate([jnp.asarray(part, float) for part in parts]), count
 
 
-def _times(lookup: Lookup, dtype: DType) -> Array:
+def _times(owner: str, lookup: Lookup, dtype: DType) -> Array:
     """The times at which a path passes its knots."""
     if (position := lookup.position) is None:
-        return _resolved(lookup.knots, dtype)
+        return _resolved(owner, lookup.knots, dtype)
     pool: list[Array] = []
     zero = vary(jnp.zeros((), dtype), lookup.axes)
     program = Program(lambda _, t, y: position(t).ravel(), [], (zero, zero), pool)
@@ -94,16 +95,15 @@ def _crossings(
     return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(jnp.arange(len(rates)), knots).ravel()
 
 
-def _resolved(knots: Array, dtype: DType) -> Array:
+def _resolved(owner: str, knots: Array, dtype: DType) -> Array:
     """The knots, unless a t of `dtype` cannot tell them apart: then an error or, if traced, NaN."""
     if knots.dtype.itemsize <= jnp.dtype(dtype).itemsize:
         return knots
     if (values := concrete_or_none(knots)) is not None:
-        check_resolved("solve", values, dtype)
+        check_resolved(owner, values, dtype)
         return knots
     real = jnp.isfinite(knots)
     span = knots.max(where=real, initial=-jnp.inf) - knots.min(where=real, initial=jnp.inf)
     moved = abs(knots.astype(dtype).astype(knots.dtype) - knots).max(where=real, initial=0)
-    return jnp.where(
-        (span > 0) & (moved * real.sum(dtype=span.dtype) > 1e-2 * span), jnp.nan, knots
-    )
+    blurred = (span > 0) & (moved * real.sum(dtype=span.dtype) > MOST_MOVED * span)
+    return jnp.where(blurred, jnp.nan, knots)

@@ -111,7 +111,8 @@ def _first(driver: Driver, problem: Problem, probe: Probe | None, tape: Tape | N
 
 def _with_state(driver: Driver, problem: Problem, point: Point) -> tuple[Point, Array]:
     """The point as the method starts from it, and f there."""
-    # An effect or a stop changes f between two steps, and a slope would lack a saltation.
+    # The last stage of a step may serve as the first of the next, unless an effect or a stop
+    # changes f between them. Nor across a switch, where its tangent would lack the saltation.
     unbroken = problem.stops is None and not driver.events and not driver.equation.has_switches
     problem = driver.reading(problem, point)
     system, t = system_from(driver.equation, problem, point.elapsed), problem.time(point.elapsed)

@@ -1,4 +1,4 @@
-"""Checking the arguments of `solve`."""
+"""Checking the arguments of the solvers. The `owner` is the one that an error names."""
 
 import dataclasses
 import inspect
@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcells._jax.values import concrete_or_none, is_inexact
-from jaxcells.core.checks import check_callable, check_count, check_flag, check_shape
+from jaxcells.core.checks import check_callable, check_count, check_flag, check_shape, checked_array
 from jaxcells.core.layer import Component
 from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.ravel import Layout
@@ -52,43 +52,48 @@ class Options:
     jac_sparsity: PyTree
     adjoint: InterpolatingAdjoint | None
     throw: bool | None
+    owner: dataclasses.InitVar[str]
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, owner: str) -> None:
         method, adjoint, pattern = self.method, self.adjoint, self.jac_sparsity
         if isinstance(method, Trapezoid):
-            raise TypeError("solve: got Trapezoid(), which is for solve_sde; use Rosenbrock23().")
+            raise TypeError(
+                f"{owner}: got Trapezoid(), which is for solve_sde; use Rosenbrock23()."
+            )
         if not isinstance(method, Method | Auto):
-            raise TypeError(f"solve: expected a method such as Rodas5P(), with (), got {method!r}.")
-        check_count("solve", max_steps=self.max_steps)
+            raise TypeError(
+                f"{owner}: expected a method such as Rodas5P(), with (), got {method!r}."
+            )
+        check_count(owner, max_steps=self.max_steps)
         if self.throw is not None:
-            check_flag("solve", throw=self.throw)
+            check_flag(owner, throw=self.throw)
         if self.dt_max is not None:
-            check_shape("solve", "dt_max", self.dt_max, ())
+            check_shape(owner, "dt_max", self.dt_max, ())
             if (size := concrete_or_none(self.dt_max)) is not None and not size > 0:
-                raise ValueError(f"solve: expected dt_max to be above 0, got {size}.")
+                raise ValueError(f"{owner}: expected dt_max to be above 0, got {size}.")
         if self.fixed_steps is not None:
-            check_count("solve", fixed_steps=self.fixed_steps)
+            check_count(owner, fixed_steps=self.fixed_steps)
         if self.jac is not None:
-            check_callable("solve", jac=self.jac)
+            check_callable(owner, jac=self.jac)
         if isinstance(pattern, str) and pattern != "auto":
-            raise ValueError(f"solve: expected jac_sparsity a matrix or 'auto', got {pattern!r}.")
+            raise ValueError(f"{owner}: expected jac_sparsity a matrix or 'auto', got {pattern!r}.")
         if self.dt0 is not None:
-            check_shape("solve", "dt0", self.dt0, ())
+            check_shape(owner, "dt0", self.dt0, ())
             size = concrete_or_none(self.dt0)
             if size is not None and not (np.isfinite(size) and size != 0):
-                raise ValueError(f"solve: expected dt0 to be finite and not 0, got {size}.")
+                raise ValueError(f"{owner}: expected dt0 to be finite and not 0, got {size}.")
         if adjoint is not None and not isinstance(adjoint, InterpolatingAdjoint):
             raise TypeError(
-                f"solve: expected adjoint None or InterpolatingAdjoint(), got {adjoint!r}."
+                f"{owner}: expected adjoint None or InterpolatingAdjoint(), got {adjoint!r}."
             )
         if self.mass_matrix is not None and not method.implicit:
             raise ValueError(
-                f"solve: {method!r} is explicit and cannot take a mass_matrix. "
+                f"{owner}: {method!r} is explicit and cannot take a mass_matrix. "
                 "Use Rosenbrock23(), Rodas4() or Rodas5P()."
             )
         if self.fixed_steps is None and not method.adaptive:
             raise ValueError(
-                f"solve: got {method!r}, which has no error estimate, without fixed_steps; "
+                f"{owner}: got {method!r}, which has no error estimate, without fixed_steps; "
                 "expected fixed_steps=n, or an adaptive method such as Tsit5()."
             )
         if isinstance(method, Auto) and (self.mass_matrix is not None or self.fixed_steps):
@@ -96,19 +101,19 @@ class Options:
         for pair in _EXCLUSIVE:
             if all(getattr(self, name) is not None for name in pair):
                 raise ValueError(
-                    f"solve: got both {' and '.join(pair)}; expected at most one of them."
+                    f"{owner}: got both {' and '.join(pair)}; expected at most one of them."
                 )
 
 
-def check_function(f: Any) -> None:
+def check_function(owner: str, f: Any) -> None:
     """Require something that can be called as `f(t, y, args)`."""
     if isinstance(f, Component):
         raise TypeError(
-            f"solve: expected a function f(t, y, args), got {f!r}. ode_function(field) makes one "
-            "of a field, and ode_function(layer) of a stateless layer, for dy/dt = layer(y). "
+            f"{owner}: expected a function f(t, y, args), got {f!r}. ode_function(field) makes "
+            "one of a field, and ode_function(layer) of a stateless layer, for dy/dt = layer(y). "
             "Relaxation(cell) makes a field of a cell."
         )
-    check_signature("solve", "f", f)
+    check_signature(owner, "f", f)
 
 
 def check_signature(
@@ -137,25 +142,30 @@ def check_extensions(events: Any, max_events: Any, dense: Any, progress: Any, ad
         raise ValueError(f"solve: got both adjoint and {name}; expected at most one of them.")
 
 
-def as_state(y0: PyTree) -> PyTree:
+def as_state(owner: str, y0: PyTree) -> PyTree:
     """`y0` with floating or complex arrays as leaves."""
     state = jax.tree.map(jnp.asarray, y0)
     if not sum(leaf.size for leaf in jax.tree.leaves(state)):
-        raise ValueError(f"solve: expected y0 to hold at least one number, got {y0!r}.")
+        raise ValueError(f"{owner}: expected y0 to hold at least one number, got {y0!r}.")
     return jax.tree.map(lambda leaf: leaf if is_inexact(leaf) else leaf.astype(float), state)
 
 
-def as_times(name: str, times: Any) -> Any:
+def as_times(owner: str, name: str, times: Any) -> Any:
     """A vector of times. Values on the host stay there, so that they keep all their digits."""
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(times))
     times = jnp.asarray(times) if on_device else np.asarray(times)
     if not (jnp.issubdtype(times.dtype, jnp.floating) or jnp.issubdtype(times.dtype, jnp.integer)):
-        raise TypeError(f"solve: expected {name} to be real numbers, got dtype {times.dtype}.")
+        raise TypeError(f"{owner}: expected {name} to be real numbers, got dtype {times.dtype}.")
     if times.ndim != 1 or (name == "ts" and not times.size):
         raise ValueError(
-            f"solve: expected {name} to be a vector of times, got shape {times.shape}."
+            f"{owner}: expected {name} to be a vector of times, got shape {times.shape}."
         )
     return times
+
+
+def as_start(owner: str, t0: ArrayLike | None) -> ArrayLike | None:
+    """`t0`, checked. A Python number stays one, and so takes the dtype of `ts`."""
+    return t0 if isinstance(t0, int | float) else checked_array(owner, "t0", t0, "iuf", ())
 
 
 def smallest_rtol(dtype: DType) -> float:
@@ -163,23 +173,23 @@ def smallest_rtol(dtype: DType) -> float:
     return 8 * float(jnp.finfo(dtype).eps)
 
 
-def check_tolerances(rtol: Any, atol: PyTree, dtype: DType, adaptive: bool) -> None:
+def check_tolerances(owner: str, rtol: Any, atol: PyTree, dtype: DType, adaptive: bool) -> None:
     """Refuse negative tolerances, and warn of one that the dtype cannot reach."""
-    check_shape("solve", "rtol", rtol, ())
+    check_shape(owner, "rtol", rtol, ())
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         for value in map(concrete_or_none, jax.tree.leaves(tolerance)):
             if value is not None and (np.iscomplexobj(value) or not (value >= 0).all()):
-                raise ValueError(f"solve: expected {name} to be 0 or more, got {value}.")
+                raise ValueError(f"{owner}: expected {name} to be 0 or more, got {value}.")
     if adaptive and (asked := concrete_or_none(rtol)) is not None and asked < smallest_rtol(dtype):
         warnings.warn(
-            f"solve: rtol={float(asked):g} is beyond {jnp.dtype(dtype)}, so "
+            f"{owner}: rtol={float(asked):g} is beyond {jnp.dtype(dtype)}, so "
             f"{smallest_rtol(dtype):.2g} is used. The tightest tolerances need x64 "
             "(jax.config.update('jax_enable_x64', True)) and a float64 y0.",
             stacklevel=4,
         )
 
 
-def atol_vector(atol: PyTree, layout: Layout, dtype: DType) -> Array:
+def atol_vector(owner: str, atol: PyTree, layout: Layout, dtype: DType) -> Array:
     """`atol`, a scalar or a pytree like `y0`, in the order of the state's vector."""
     structure: Any
     atol = DEFAULT_ATOL if atol is None else atol
@@ -194,12 +204,12 @@ def atol_vector(atol: PyTree, layout: Layout, dtype: DType) -> Array:
         leaves *= len(layout.shapes)
     elif structure != layout.structure:
         raise ValueError(
-            f"solve: expected atol to be a scalar or to have the structure of y0, "
+            f"{owner}: expected atol to be a scalar or to have the structure of y0, "
             f"{layout.structure}, got {structure}."
         )
     parts = []
     for leaf, shape in zip(leaves, layout.shapes, strict=True):
-        check_shape("solve", "atol", leaf, (), shape)
+        check_shape(owner, "atol", leaf, (), shape)
         parts.append(jnp.broadcast_to(jnp.asarray(leaf, dtype), shape).ravel())
     parts += [part for part, flag in zip(parts, layout.complex, strict=True) if flag]
     return jnp.maximum(jnp.concatenate(parts), jnp.finfo(dtype).tiny)

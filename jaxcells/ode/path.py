@@ -20,6 +20,7 @@ from jaxcells.core.types import DType
 DEGREES = {"hold": 0, "linear": 1, "cubic": 3}
 _LEAVES = ("times", "_intervals", "_coefficients")
 _FEW = 32  # Up to here, comparing with every knot is faster than bisecting.
+MOST_MOVED = 1e-2  # the share of the usual gap between knots by which rounding may move one
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -145,7 +146,7 @@ def check_resolved(owner: str, times: np.ndarray, dtype: DType) -> None:
     # Far from 0, a t between the knots is rounded even if they are not.
     far = size > 16 * (exact[-1] - exact[0]) and jnp.finfo(dtype).eps * size > 2e-3 * gap
     with np.errstate(over="ignore"):
-        moved = abs(exact.astype(dtype) - exact).max() > 1e-2 * gap
+        moved = abs(exact.astype(dtype) - exact).max() > MOST_MOVED * gap
     if far or moved:
         raise ValueError(
             f"{owner}: got a path's times up to {float(size):.10g}, about {float(gap):.3g} apart; "

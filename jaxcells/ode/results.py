@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcells._jax.failed import without_derivatives_unless
 from jaxcells.core.placement import select
-from jaxcells.core.types import PyTree
+from jaxcells.core.types import DType, PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import dense
 from jaxcells.ode.control.shift import tangent_of
@@ -17,7 +18,7 @@ from jaxcells.ode.driver import Driver, Result
 from jaxcells.ode.events.declared import EventRecord
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.saving import Segments
-from jaxcells.ode.solution import DenseOutput, Solution, Stats, as_state
+from jaxcells.ode.solution import DenseOutput, Solution, Stats, as_state, in_two_terms
 from jaxcells.ode.status import Cause, Reason, Status
 
 
@@ -28,6 +29,14 @@ class Saves(NamedTuple):
     last: Array  # that is no padding
     padded: Array  # for the start and then the saves; without `t0`, the start is the first save
     rest: ArrayLike  # what rounding took from the start
+
+    @classmethod
+    def of(cls, ts: Array, stamps: Array | np.ndarray, padded: Array, dtype: DType) -> "Saves":
+        """Those at `ts`, given the two results of `times.from_start`."""
+        rest = np.zeros((), dtype)
+        if isinstance(stamps, np.ndarray):  # Only on the host may they have more digits.
+            rest = in_two_terms(stamps[0], dtype)[1]
+        return cls(jnp.asarray(ts, dtype), jnp.asarray(stamps[-1], dtype), padded, rest)
 
 
 def solution_of(

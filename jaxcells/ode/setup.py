@@ -1,4 +1,4 @@
-"""The set-up that `solve` and `steady_state` share: from a user's arguments to a `Problem`."""
+"""The set-up that the solvers share: from a user's arguments to a `Problem`."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -22,7 +23,7 @@ from jaxcells.ode.matrices import checked_mass, checked_sparsity
 from jaxcells.ode.methods.auto import Auto
 from jaxcells.ode.options import Options
 from jaxcells.ode.problem import Problem
-from jaxcells.ode.times import Times
+from jaxcells.ode.times import Times, padded_with_inf
 from jaxcells.ode.tracing import trace_equation
 
 
@@ -37,7 +38,7 @@ class Inputs(NamedTuple):
     dt0: ArrayLike | None
     dt_max: ArrayLike | None
 
-    def problem(self, equation: Equation, times: Times) -> Problem:
+    def problem(self, owner: str, equation: Equation, times: Times) -> Problem:
         """All of it on real vectors. This is for a compiled call, where it costs no dispatch."""
         layout, dtype = Layout.of(self.y0), working_dtype(self.y0)
         rtol, atol, dt0, dt_max = jax.lax.stop_gradient(self[3:])
@@ -46,7 +47,7 @@ class Inputs(NamedTuple):
             constants=(),
             mass=None if self.mass is None else Mass.of(self.mass, dtype, equation.sparsity),
             rtol=jnp.maximum(jnp.asarray(rtol, dtype), options.smallest_rtol(dtype)),
-            atol=options.atol_vector(atol, layout, dtype),
+            atol=options.atol_vector(owner, atol, layout, dtype),
             dt0=None if dt0 is None else jnp.abs(jnp.asarray(dt0, dtype)),
             dt_max=None if dt_max is None else jnp.asarray(dt_max, dtype),
             peak=jnp.zeros((), dtype) if atol is None else None,
@@ -59,6 +60,11 @@ class Inputs(NamedTuple):
 def working_dtype(y0: PyTree) -> DType:
     """That of the arithmetic: real, and at least float32."""
     return widened(real_dtype(common_dtype(y0)))
+
+
+def checked_stops(owner: str, stops: PyTree) -> Array | np.ndarray | None:
+    """The option `stops` as a vector, padded with inf."""
+    return None if stops is None else padded_with_inf(options.as_times(owner, "stops", stops))
 
 
 def set_up(
@@ -77,27 +83,29 @@ def set_up(
 
     Unless the caller `needs_jacobian`, only an implicit method that was asked for by name does.
     """
-    options.check_function(f)
+    options.check_function(owner, f)
     layout, dtype = Layout.of(y0), working_dtype(y0)
-    options.check_tolerances(given.rtol, given.atol, dtype, adaptive=given.fixed_steps is None)
+    options.check_tolerances(
+        owner, given.rtol, given.atol, dtype, adaptive=given.fixed_steps is None
+    )
     sparsity = checked_sparsity(owner, given.jac_sparsity, layout.size)
-    mass = checked_mass(given.mass_matrix, layout, sparsity)
+    mass = checked_mass(owner, given.mass_matrix, layout, sparsity)
     inputs = Inputs(y0, (), mass, given.rtol, given.atol, given.dt0, given.dt_max)
     axes, implicit = varying_axes((inputs, times)), given.method.implicit
     equation, constants = trace_equation(
-        f, given.jac, args, layout, dtype, axes, implicit, events, lags
+        owner, f, given.jac, args, layout, dtype, axes, implicit, events, lags
     )
     insists = implicit and not isinstance(given.method, Auto)
     if insists and not equation.has_jacobian:
         raise TypeError(
-            "solve: got a custom_vjp function of t or y in f; expected f to have forward mode, by "
-            "which a Rosenbrock method gets its Jacobian. Give the function a custom_jvp instead, "
-            "or use method=Tsit5() with reverse mode."
+            f"{owner}: got a custom_vjp function of t or y in f; expected f to have forward mode, "
+            "by which a Rosenbrock method gets its Jacobian. Give the function a custom_jvp "
+            "instead, or use method=Tsit5() with reverse mode."
         )
     if not (implicit or needs_jacobian):
         return equation, inputs._replace(constants=constants)
     if isinstance(sparsity, str):
-        found = detected_pattern(equation.rhs, constants, layout.size, dtype)
+        found = detected_pattern(owner, equation.rhs, constants, layout.size, dtype)
         sparsity = checked_sparsity(owner, found, layout.size)
     assert not isinstance(sparsity, str)
     if (insists or needs_jacobian) and (sparsity is None or not sparsity.is_sparse):

@@ -72,9 +72,9 @@ def jaxcells_dense_output(output: DenseOutput, t: Array, rest: Array) -> PyTree:
         slack = 2 * jnp.finfo(t.dtype).eps * jnp.maximum(jnp.abs(t), own.end)
         inside = (elapsed >= -slack) & (elapsed <= own.end + slack) & (own.end >= 0)
         inside &= jnp.isfinite(t)
-        if (
-            own.jumps
-        ):  # As a path's knots, the jumps lend their tangents to a solve that reads this.
+        # Looked up as a path's knots are, the jumps become stops of any solve that reads this, and
+        # so their tangents count there.
+        if own.jumps:
             with jax.disable_jit(False):
                 index = jaxcells_knots(elapsed, own.starts) - 1
             index -= jnp.isinf(own.starts[index]).astype(index.dtype)

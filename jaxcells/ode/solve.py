@@ -8,12 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jaxcells._jax.meshes import with_auto_axes
-from jaxcells._jax.values import concrete_or_none
-from jaxcells.core.checks import checked_array
 from jaxcells.core.types import PyTree
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode import options
@@ -34,10 +31,10 @@ from jaxcells.ode.methods.base import Method
 from jaxcells.ode.options import Options
 from jaxcells.ode.results import Saves, solution_of
 from jaxcells.ode.saving import Landings, Saver, Segments
-from jaxcells.ode.setup import Inputs, set_up, working_dtype
-from jaxcells.ode.solution import Solution, facts_of, in_two_terms
-from jaxcells.ode.status import Cause, Reason, SolveError, explanation
-from jaxcells.ode.throwing import raised_unless
+from jaxcells.ode.setup import Inputs, checked_stops, set_up, working_dtype
+from jaxcells.ode.solution import Solution, facts_of
+from jaxcells.ode.status import Reason, explanation
+from jaxcells.ode.throwing import raise_if_refused, raised_unless
 from jaxcells.ode.times import (
     Times,
     elapsed_times,
@@ -129,33 +126,32 @@ def solve(
         [-0.368 -0.271]
     """
     named = locals()
-    given = Options(**{name: named[name] for name in DEFAULTS})
+    given = Options(owner="solve", **{name: named[name] for name in DEFAULTS})
     options.check_extensions(events, max_events, dense, progress, adjoint)
-    y0, ts, events = options.as_state(y0), options.as_times("ts", ts), as_events(events)
-    t0 = checked_array("solve", "t0", t0, "iuf", ()) if not isinstance(t0, int | float) else t0
+    y0, ts = options.as_state("solve", y0), options.as_times("solve", "ts", ts)
+    events, t0 = as_events(events), options.as_start("solve", t0)
     stamps, padded = from_start(t0, ts)
     jumps = {k: padded_with_inf(e.times) for k, e in enumerate(events) if isinstance(e, Jumps)}
-    stops = None if stops is None else padded_with_inf(options.as_times("stops", stops))
+    stops = checked_stops("solve", stops)
     times = elapsed_times(stamps, stops, dtype := working_dtype(y0), jumps, t0)
-    if throw is not False and concrete_or_none(times.refusal) not in (None, Reason.RUNNING):
-        facts = Cause(times.refusal, *np.zeros(2)), times.origin, *np.zeros(2)
-        raise SolveError(explanation(*jax.tree.map(concrete_or_none, facts)))
+    if throw is not False:
+        raise_if_refused(times.refusal, times.origin)
 
     with jax.default_matmul_precision("highest"):
         equation, inputs = set_up("solve", f, y0, args, given, times, events)
         conditions = [effect.condition for effect in equation.effects if effect.condition]
-        stops, knots = with_knots(stops, equation.rhs, inputs.constants, dtype, conditions, True)
+        stops, knots = with_knots(
+            "solve", stops, equation.rhs, inputs.constants, dtype, conditions, finds_flips=True
+        )
         if knots:
             times = elapsed_times(stamps, stops, dtype, jumps, t0)
         has_stops = given.stops is not None
-        flips = 0 if fixed_steps else room_for_flips(equation.rhs, max_steps, has_stops)
+        flips = 0 if fixed_steps else room_for_flips("solve", equation.rhs, max_steps, has_stops)
         # Only the steps that the error asks for count against max_steps.
         steps = max_steps + knots + flips + sum(map(len, jumps.values()))
         driver = driver_for(equation, y0, given, steps, len(stamps), max_events, dense, progress)
         checks_time = "t" in equation.rhs.traits.result and may_be_coarse(times)
-        on_host = isinstance(stamps, np.ndarray)
-        rest = in_two_terms(stamps[0], dtype)[1] if on_host else np.zeros((), dtype)
-        saves = Saves(jnp.asarray(ts, dtype), jnp.asarray(stamps[-1], dtype), padded, rest)
+        saves = Saves.of(ts, stamps, padded, dtype)
         with jax.disable_jit(False):  # f has been traced, and the solver's own NaNs are no errors.
             solution = _solve(_Static(driver, adjoint, checks_time, flips), saves, inputs, times)
     return raised_unless(solution.ok, solution, throw, explanation, facts_of(solution))
@@ -219,7 +215,7 @@ def _solve(static: _Static, *arrays: PyTree) -> Solution:
 
 def _solution(static: _Static, saves: Saves, inputs: Inputs, times: Times) -> Solution:
     driver, adjoint, checks_time, flips = static
-    problem = inputs.problem(driver.equation, times)
+    problem = inputs.problem("solve", driver.equation, times)
     problem = problem.having_seen(problem.y0)
     if checks_time:
         frozen = jax.lax.stop_gradient(problem)

@@ -82,6 +82,11 @@ class Reason(enum.IntEnum):
     MAX_EVENTS = 6
 
 
+def status_of(reason: Array) -> Array:
+    """The `Status` of a `Reason`."""
+    return reason % 10
+
+
 def is_failure(reason: Array) -> Array:
     """Whether a solve has ended, and neither at its end nor at a terminal event."""
     return (reason > Reason.DONE.value) & (reason != Reason.EVENT.value)
@@ -108,7 +113,7 @@ class Report(NamedTuple):
     @property
     def status(self) -> Array:
         """The `Status` of the reason."""
-        return self.reason % 10
+        return status_of(self.reason)
 
     def reaches(self, elapsed: Array) -> Array:
         """Whether an accepted step has come as far as each of these elapsed times."""
@@ -128,6 +133,10 @@ def growth(y0: Array, y: Array) -> Array:
     first = jnp.abs(y0).max()
     return jnp.abs(y).max() / jnp.where(first > 0, first, 1)
 
+
+# The growth from which a failure is put down to a blow-up. A pole stalls a solve at a modest size,
+# where mere growth may go on for a long time.
+_BLOW_UP = {Reason.STEP_TOO_SMALL: 1e3, Reason.NOT_FINITE: 1e3, Reason.MAX_STEPS: 1e8}
 
 _ADVICE = {
     Reason.MAX_STEPS: "it used all max_steps steps. Raise max_steps or any dt_max, or loosen rtol "
@@ -182,9 +191,7 @@ def explanation(cause: Cause, t: Array, accepted: Array, rejected: Array) -> str
     reason = Reason(int(cause.reason))
     advice = _ADVICE[reason]
     grown = float(cause.growth)
-    # A pole stalls a solve at a modest size, where mere growth may go on for a long time.
-    limits = {Reason.STEP_TOO_SMALL: 1e3, Reason.NOT_FINITE: 1e3, Reason.MAX_STEPS: 1e8}
-    if grown > limits.get(reason, float("inf")):
+    if grown > _BLOW_UP.get(reason, float("inf")):
         advice = (
             f"the solution blows up: it has grown {grown:.1e}-fold. If that is a singularity, "
             "more steps will not pass it. Check f, or end before this time."
@@ -193,7 +200,8 @@ def explanation(cause: Cause, t: Array, accepted: Array, rejected: Array) -> str
         advice += " If the problem is stiff, use method=Rodas5P(); if large, with jac_sparsity."
     elif reason is Reason.STEP_TOO_SMALL and t.dtype == jnp.float32:
         advice += " float32 may also be too coarse: enable x64 and pass a float64 y0."
+    status = Status(int(status_of(cause.reason)))
     return (
-        f"solve failed with {Status(reason % 10).name} at t = {float(t):.7g}, after "
+        f"solve failed with {status.name} at t = {float(t):.7g}, after "
         f"{int(accepted)} accepted and {int(rejected)} rejected steps: {advice}"
     )

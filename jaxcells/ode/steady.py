@@ -20,11 +20,11 @@ from jaxcells.ode.methods.tsit5 import Tsit5
 from jaxcells.ode.options import Options
 from jaxcells.ode.settling.derivative import Outcome, settle
 from jaxcells.ode.settling.flow import Flow
-from jaxcells.ode.setup import Inputs, set_up, working_dtype
+from jaxcells.ode.setup import Inputs, checked_stops, set_up, working_dtype
 from jaxcells.ode.solve import DEFAULTS
 from jaxcells.ode.status import Status
 from jaxcells.ode.throwing import raised_unless
-from jaxcells.ode.times import Times, elapsed_times, padded_with_inf
+from jaxcells.ode.times import Times, elapsed_times
 
 _REFUSED = {
     "ts": "the flow starts at t = 0, and is followed until it settles",
@@ -91,8 +91,8 @@ def steady_state(
         >>> print(result.ok, result.y)  # The total stays 8.
         True [2. 6.]
     """
-    given, y0 = _options(solve_options), options.as_state(y0)
-    stops = None if given.stops is None else padded_with_inf(options.as_times("stops", given.stops))
+    given, y0 = _options(solve_options), options.as_state("steady_state", y0)
+    stops = checked_stops("steady_state", given.stops)
     if stops is not None and not len(stops):  # That vouches for f, so it must not pass for None.
         stops = np.array([np.inf])
     dtype = working_dtype(y0)
@@ -123,7 +123,7 @@ def _options(given: dict[str, PyTree]) -> Options:
             f"steady_state: got {method!r}, which needs fixed_steps; expected an adaptive method "
             f"such as Tsit5(), since {_REFUSED['fixed_steps']}."
         )
-    return Options(**DEFAULTS | given)
+    return Options(owner="steady_state", **DEFAULTS | given)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -132,7 +132,7 @@ def _steady(flow: Flow, inputs: Inputs, times: Times) -> tuple[SteadyState, Outc
 
 
 def _result(flow: Flow, inputs: Inputs, times: Times) -> tuple[SteadyState, Outcome]:
-    problem = inputs.problem(flow.equation, times)
+    problem = inputs.problem("steady_state", flow.equation, times)
     y, outcome = settle(flow, problem)
     y = failed_unless(outcome.status == Status.SUCCESS.value, y, shared=problem)
     y = Layout.of(inputs.y0).unravel(y)

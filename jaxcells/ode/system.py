@@ -52,10 +52,15 @@ class System(NamedTuple):
         """The system with time held inside [low, high], so that no stage sees across a jump."""
 
         def held(function: Callable[[Array, Array], Any]) -> Callable[[Array, Array], Any]:
-            return lambda t, y: function(t + jax.lax.stop_gradient(jnp.clip(t, low, high) - t), y)
+            return lambda t, y: function(clipped(t, low, high), y)
 
         smooth = self.smooth and held(self.smooth)
         return System(held(self.rhs), held(self.jacobian), held(self.with_dfdt), self.mass, smooth)
+
+
+def clipped(t: Array, low: Array, high: Array) -> Array:
+    """`jnp.clip`, with the tangent of `t` also where it clips."""
+    return t + jax.lax.stop_gradient(jnp.clip(t, low, high) - t)
 
 
 def and_dfdt(rhs: Callable[[Array, Array], Array], t: Array, y: Array) -> tuple[Array, Array]:

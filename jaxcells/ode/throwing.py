@@ -11,7 +11,7 @@ from jax import Array
 from jaxcells._jax.unvmap import unvmap_max
 from jaxcells._jax.values import concrete_or_none, is_inexact
 from jaxcells.core.types import PyTree
-from jaxcells.ode.status import SolveError
+from jaxcells.ode.status import Cause, Reason, SolveError, explanation
 
 Explain = Callable[..., str]  # of one failure, from its concrete facts
 
@@ -25,6 +25,13 @@ def raised_unless(
     if (known := concrete_or_none(ok)) is not None:
         return results if known else _raise(explain, known, jax.tree.map(concrete_or_none, facts))
     return _raised_later(explain, ok, jax.lax.stop_gradient(facts), results) if throw else results
+
+
+def raise_if_refused(refusal: Array, origin: Array) -> None:
+    """Raise before anything is compiled, if the `Reason` to refuse the times is already known."""
+    if concrete_or_none(refusal) not in (None, Reason.RUNNING):
+        facts = Cause(refusal, *np.zeros(2)), origin, *np.zeros(2)  # No step has been taken.
+        raise SolveError(explanation(*jax.tree.map(concrete_or_none, facts)))
 
 
 def explanations(explain: Explain, ok: np.ndarray, facts: tuple[PyTree, ...]) -> str:

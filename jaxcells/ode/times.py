@@ -20,6 +20,7 @@ from jaxcells.ode.status import Reason
 
 # Nearer to 0 than this many spans, t is about as fine as the elapsed time.
 _FAR = 16
+# The fractions of the span at which f is tried. They are uneven, so that no period fits them all.
 _SAMPLES = (0.07, 0.23, 0.38, 0.52, 0.69, 0.81, 0.96)
 
 

@@ -34,6 +34,7 @@ class StructuredFunction(ABC):
 
 
 def trace_equation(
+    owner: str,
     f: Callable[..., PyTree],
     jac: Callable[..., Array] | None,
     args: PyTree,
@@ -43,10 +44,11 @@ def trace_equation(
     implicit: bool,
     events: Sequence[Event | Jumps] = (),
     lags: int = 0,
+    name: str = "f",
 ) -> tuple[Equation, tuple[Array, ...]]:
     """Trace `f`, any given Jacobian and the events; return the equation and its constants.
 
-    With `lags`, `f` gets so many more states after y, along a leading axis.
+    With `lags`, `f` gets so many more states after y, along a leading axis. Errors call it `name`.
     """
     arrays, args_from = split_args(args)
     axes |= varying_axes(arrays)
@@ -59,10 +61,10 @@ def trace_equation(
         return function(t, state, args_from(arrays), *rest)
 
     def like_y0(name: str, value: PyTree) -> Array:
-        return vary(layout.ravel(checked_state(name, value, layout), dtype), axes)
+        return vary(layout.ravel(checked_state(owner, name, value, layout), dtype), axes)
 
     def rhs(*inputs: Any) -> Array:
-        return like_y0("f", unpacked(f, *inputs))
+        return like_y0(name, unpacked(f, *inputs))
 
     def traced(event: Event | Jumps) -> Effect:
         def change(arrays: list[Array], which: Array, t: Array, y: Array) -> Array:
@@ -96,7 +98,7 @@ def trace_equation(
             given = unpacked(f.jacobian, *inputs)
         else:
             given = ExplicitJacobian(
-                real_matrix("the result of jac", unpacked(jac, *inputs), layout)
+                real_matrix(owner, "the result of jac", unpacked(jac, *inputs), layout)
             )
         return jax.tree.map(lambda leaf: leaf.astype(dtype), given)
 
@@ -112,8 +114,9 @@ def trace_equation(
         effects=tuple(map(traced, events)),
     )
     if varying_axes(pool) - axes:  # A closed-over value varies inside shard_map, so y will too.
+        wider = axes | varying_axes(pool)
         return trace_equation(
-            f, jac, args, layout, dtype, axes | varying_axes(pool), implicit, events, lags
+            owner, f, jac, args, layout, dtype, wider, implicit, events, lags, name
         )
     return equation, tuple(pool)
 
@@ -144,19 +147,19 @@ def _checked_condition(value: object) -> Array:
     return array
 
 
-def checked_state(name: str, state: PyTree, layout: Layout) -> PyTree:
+def checked_state(owner: str, name: str, state: PyTree, layout: Layout) -> PyTree:
     """What the function of that name returned, which must be like `y0`."""
     got = Layout.of(state)
     if (got.structure, got.shapes) != (layout.structure, layout.shapes):
         raise ValueError(
-            f"solve: expected {name} to return the structure and shapes of y0, "
+            f"{owner}: expected {name} to return the structure and shapes of y0, "
             f"{layout.structure.unflatten(layout.shapes)}, "
             f"got {got.structure.unflatten(got.shapes)}. "
             "A list counts as a pytree of its items; jnp.array makes a vector of it."
         )
     if any(mine > theirs for mine, theirs in zip(got.complex, layout.complex, strict=True)):
         raise TypeError(
-            f"solve: expected {name} to return real values for a real y0, got complex ones. "
+            f"{owner}: expected {name} to return real values for a real y0, got complex ones. "
             "y0 fixes the dtype, so make y0 complex."
         )
     return state

@@ -59,7 +59,9 @@ class Solves:
         self.eps = float(jnp.finfo(real_dtype(common_dtype(y0))).eps)
         self.origin = np.zeros(len(self.inputs.names))
         self.rtol = max(float(self.option("rtol")), 8 * self.eps)
-        self.atol = np.asarray(atol_vector(self.option("atol"), self.layout, self.dtype), float)
+        self.atol = np.asarray(
+            atol_vector("solve", self.option("atol"), self.layout, self.dtype), float
+        )
         stops = self.option("stops")
         self.stops = np.asarray([] if stops is None else stops, float)
         self.ties = np.zeros((len(self.stops), len(self.origin)))

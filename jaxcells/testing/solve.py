@@ -81,7 +81,7 @@ def check_solve(
 
     jax.eval_shape(lambda: run(throw=False).ys)  # Wrong arguments raise as they do in `solve`.
     with np.errstate(all="ignore"):
-        solves = Solves(f, as_state(y0), ts, args, solve_options)
+        solves = Solves(f, as_state("solve", y0), ts, args, solve_options)
         if not np.isfinite((values := solves.values())[0]).all():
             require_success()
         with tracing_in_float64():

@@ -142,7 +142,7 @@ def test_a_dae_with_zeros_on_the_diagonal(form):
 
 @pytest.mark.parametrize("given", [np.array([1, 0, 2]), np.diag([1, 0, 2]), sp.diags([1.0, 0, 2])])
 def test_every_concrete_form_of_a_mass_matrix_stays_sparse(given):
-    mass = checked_mass(given, Layout.of(np.ones(3)), "auto")
+    mass = checked_mass("solve", given, Layout.of(np.ones(3)), "auto")
     assert_allclose([part.dense() for part in mass], [np.diag([1, 0, 2]), np.diag([0, 1, 0])])
 
 

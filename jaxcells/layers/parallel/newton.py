@@ -22,7 +22,11 @@ from jaxcells.layers.parallel.affine_scan import affine_scan, transposed_affine_
 from jaxcells.layers.parallel.trajectory import Trajectory
 from jaxcells.layers.steps import Steps, Sweep
 
-WHOLE_JACOBIAN_UP_TO = 32
+WHOLE_JACOBIAN_UP_TO = 32  # entries in the state
+# The most iterations, and the tolerance in roundings. With the diagonal alone the iteration
+# converges linearly, so its last correction understates the error, and is held to less.
+_WHOLE_LIMITS, _DIAGONAL_LIMITS = (30, 250), (100, 30)
+_SIGN_ROWS = 61  # The random signs repeat after so many steps, a prime.
 
 
 class Iteration(NamedTuple):
@@ -89,10 +93,9 @@ def _iterate(
 ) -> Iteration:
     """`correction(value, noise)` gives the next step, and what `noise` does to the residual."""
     # It is the correction that must be small, not the residual: in a chaotic sequence a tiny
-    # residual stands for a large error. The diagonal alone converges linearly, so its last
-    # correction understates the error, and is held to less.
-    finfo = jnp.finfo(guess.dtype)
-    most, tolerance = (100, 30 * finfo.eps) if diagonal else (30, 250 * finfo.eps)
+    # residual stands for a large error.
+    most, roundings = _DIAGONAL_LIMITS if diagonal else _WHOLE_LIMITS
+    tolerance = roundings * jnp.finfo(guess.dtype).eps
     signs = _signs(guess)
 
     def improve(last: Iteration) -> Iteration:
@@ -110,7 +113,7 @@ def _iterate(
 def _signs(like: Array) -> Array:
     """Fixed random signs for each step and unit. The samples of a batch share them."""
     length, *batch, size = like.shape
-    table = np.random.default_rng(0).choice([-1, 1], (61, *[1] * len(batch), size))
+    table = np.random.default_rng(0).choice([-1, 1], (_SIGN_ROWS, *[1] * len(batch), size))
     return jnp.asarray(table, like.dtype)[jnp.arange(length) % len(table)]
 
 

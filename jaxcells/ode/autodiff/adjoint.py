@@ -46,7 +46,7 @@ from jaxcells.ode.step import Values
 
 # λ may be stiff where y and its probe were not. After so many explicit steps within one forward
 # step, a stiff method finishes it. Fewer would pay for Jacobians at mere kinks; more waste steps.
-_PATIENCE = 100
+_MOST_EXPLICIT_STEPS = 100
 
 
 def with_adjoint(driver: Driver, problem: Problem) -> Result:
@@ -119,7 +119,7 @@ class _Solve(Operation):
             return list(map(_unavailable, fixed[:2]))
 
         def pull(fixed: Arrays, cotangents: Arrays) -> Arrays:
-            back = _WayBack(
+            back = _BackwardSolve(
                 self.driver, self.batch, probed, *jax.tree.unflatten(structure, fixed)[1:]
             )
             return back.gradient(tuple(given), *cotangents)
@@ -150,7 +150,7 @@ def _check(problem: Problem, marked: Problem) -> None:
         )
 
 
-class _WayBack:
+class _BackwardSolve:
     """The backward solve. Its arrays have the axes of the batch, but for the sums that are μ."""
 
     def __init__(
@@ -170,7 +170,7 @@ class _WayBack:
         given = select(self.kept.reached, of_ys.at[..., -1, :].add(of_end), 0)
         # The equation is linear, so scaling the cotangent makes the tolerances mean something.
         unit = jnp.maximum(jnp.abs(given).max((-2, -1)), jnp.finfo(given.dtype).tiny)
-        place, sums = self._swept(given / unit[..., None, None], unit)
+        place, sums = self._sweep(given / unit[..., None, None], unit)
 
         def ends(
             problem: Problem, kept: _Residuals, given: Array, place: Place, unit: Array
@@ -209,13 +209,15 @@ class _WayBack:
         controller = Controller.first(zero + jnp.inf)  # It first tries the forward steps whole.
         return Place(z, end, zero, step, count, count > 0, peak, controller, count < 0)
 
-    def _swept(self, jumps: Array, unit: Array) -> tuple[Place, Leaves]:
+    def _sweep(self, jumps: Array, unit: Array) -> tuple[Place, Leaves]:
         """The first place, and μ for the cotangent `unit * jumps`. It goes a block at a time."""
         batch, record, last = self.batch, self.kept.record, len(self.phases) - 1
         inputs = {i: self.leaves[i] for i in self.moving}
 
         def is_due(phase: int, number: Array, place: Place) -> Array:
-            stuck = (place.controller.accepted >= _PATIENCE) & self.phases[last].method.implicit
+            stuck = (place.controller.accepted >= _MOST_EXPLICIT_STEPS) & self.phases[
+                last
+            ].method.implicit
             own = jnp.where(stuck, last, batch.each(Record.phase)(record, place.step))
             return place.running & (place.step // self.length == number) & (own == phase)
 

@@ -32,7 +32,7 @@ from jaxcells.ode.step import Entry, Taken, Values
 
 # A step that is taken again had an error of at most one tolerance. Rounding may change that a
 # little. With this many it has left the forward solution, and the gradient is NaN.
-_ASTRAY = 100
+_MOST_ERROR = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +120,7 @@ def recomputed(phases: Sequence[Driver], problem: Problem, record: Record, last:
         step = method.step(system, problem.time(start), h, y, state, choice)
         errors = Errors(step.error, y + step.increment, None, estimates=step.estimates)
         error = adaptive.sizes(problem, errors, y).end
-        step = step._replace(increment=jnp.where(error < _ASTRAY, step.increment, jnp.nan))
+        step = step._replace(increment=jnp.where(error < _MOST_ERROR, step.increment, jnp.nan))
         longest, choice = jnp.maximum(longest, end - start), 0 * index if choice is None else choice
         # A member that is not due writes to a row that is overwritten later, or never read.
         block = put(

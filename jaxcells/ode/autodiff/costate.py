@@ -95,7 +95,7 @@ class _TriangularJacobian(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Along:
+class _AdjointEquation:
     """The equation along one segment, in the forward solve's elapsed time."""
 
     driver: Driver
@@ -199,17 +199,18 @@ def attempt(
     forward, place = jax.tree.map(lambda part: jnp.where(active, part, jnp.zeros_like(part)), given)
     at_start = jnp.pad(problem.y0, (2, len(forward.segment) - size - 2))
     forward = forward._replace(segment=jnp.where(active, forward.segment, at_start))
-    along, method, done = _Along(driver, problem, constants, forward), driver.method, place.done
+    adjoint = _AdjointEquation(driver, problem, constants, forward)
+    method, done = driver.method, place.done
 
     at_save = last_save(problem, place.saves) >= place.elapsed
     saves = place.saves - at_save.astype(jnp.int32)
-    z = along.restarted(place, jnp.where(at_save, row(jumps, saves), 0))
+    z = adjoint.restarted(place, jnp.where(at_save, row(jumps, saves), 0))
     start = jnp.maximum(forward.segment[0], last_save(problem, saves))
     end = adaptive.end(done, place.controller.size, place.elapsed - start)
     lands = end == place.elapsed - start
     # What was chosen for the forward step serves any part of it, as Jᵀ has the eigenvalues of J.
     choice = forward.choice if method.chooses else None
-    step = method.bare_step(along.system(), place.elapsed - done, done - end, z, None, choice)
+    step = method.bare_step(adjoint.system(), place.elapsed - done, done - end, z, None, choice)
     total = z[-1] + step.increment[-1]
     z, after = stop_gradient((z, z + step.increment))
     errors = stop_gradient(Errors(step.error, after, None, estimates=step.estimates))

@@ -14,9 +14,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 
-from jaxcells._jax.arguments import replaced
+from jaxcells._jax.arguments import nonzero_leaves, replaced
 from jaxcells._jax.operation import Arrays, Axes, Operation, Tangents
 from jaxcells._jax.unvmap import unvmap_max
 from jaxcells.core.memory import check_fits
@@ -62,8 +61,7 @@ _with_long_tape = jax.custom_jvp(_integrate, nondiff_argnums=(0,))
 @functools.partial(_with_long_tape.defjvp, symbolic_zeros=True)
 def _short_tape_first(driver: Driver, primals: Any, tangents: Any) -> tuple[Result, Result]:
     leaves, structure = jax.tree.flatten(primals[0])
-    pairs = enumerate(jax.tree.leaves(tangents))
-    perturbed = {i: tangent for i, tangent in pairs if not isinstance(tangent, SymbolicZero)}
+    perturbed = nonzero_leaves(tangents)
 
     def solve(driver: Driver, inputs: dict[int, Array]) -> Result:
         return _integrate(driver, jax.tree.unflatten(structure, replaced(leaves, inputs)))

@@ -70,20 +70,24 @@ def check_switches(driver: Driver, perturbed: Sequence[Problem]) -> None:
     moving = frozenset("y") if declared else equation.moving
     if names := equation.rhs.switches(moving).unfollowed:
         raise TypeError(
-            f"solve: got a derivative through {', '.join(names)}, where f may jump unseen; "
-            "expected smooth operations, and jumps that are written with jnp.where or lax.cond "
-            "outside any while_loop or long scan. Write it so, in a Python loop. If f "
+            f"{_owner(driver)}: got a derivative through {', '.join(names)}, where f may jump "
+            "unseen; expected smooth operations, and jumps that are written with jnp.where or "
+            "lax.cond outside any while_loop or long scan. Write it so, in a Python loop. If f "
             "does not jump there, as where an iteration tests for convergence, give that part a "
             "custom_jvp or use lax.custom_root."
         )
     second = len(perturbed) > 1 and isinstance(driver.control, Adaptive)
     if second and (names := equation.rhs.switches(moving | {KINKS}).unfollowed):
         raise TypeError(
-            f"solve: got a second derivative through {', '.join(names)}, where f has a kink that "
-            "cannot be followed; expected relu, abs, maximum, max, sort or where, outside any "
-            "scan or while_loop. Use these in a Python loop, or a smooth function, or differences "
-            "of first derivatives."
+            f"{_owner(driver)}: got a second derivative through {', '.join(names)}, where f has a "
+            "kink that cannot be followed; expected relu, abs, maximum, max, sort or where, "
+            "outside any scan or while_loop. Use these in a Python loop, or a smooth function, or "
+            "differences of first derivatives."
         )
+
+
+def _owner(driver: Driver) -> str:
+    return "solve_dde" if driver.past else "solve"
 
 
 def _check_echoes(driver: Driver, perturbed: Sequence[Problem]) -> None:
@@ -114,7 +118,7 @@ def _check_degree(driver: Driver, perturbed: Sequence[Problem]) -> None:
     if in_time > degree and not driver.in_lockstep:
         where = "through an Event" if events else "in ts or stops"
         raise ValueError(
-            f"solve: got a derivative of order {in_time} {where}; "
+            f"{_owner(driver)}: got a derivative of order {in_time} {where}; "
             f"expected at most {degree}, the order of the dense output of {method!r}. Use "
             "a method of higher order, or fixed_steps with no events and without dense=True."
         )

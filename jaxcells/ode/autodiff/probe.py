@@ -226,7 +226,7 @@ def _largest_finite(*sizes: Array) -> Array:
 def _irregular(like: Array, seed: int) -> Array:
     """A direction with no pattern, whose entries are all near 1 in size."""
     index = jnp.arange(1, like.size + 1, dtype=jnp.uint32).reshape(like.shape) + 7919 * seed
-    bits = (index * jnp.uint32(2654435761)) ** 2 >> 16
+    bits = (index * jnp.uint32(2654435761)) ** 2 >> 16  # Knuth's multiplicative hash, squared
     wave = bits.astype(jnp.float32) / 2**16 - 0.5
     return _off_axis((wave + jnp.where(wave < 0, -0.5, 0.5)).astype(like.dtype))
 

@@ -15,7 +15,9 @@ from jaxcells.ode.indexing import put, row, rows_of
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.step import Choices, Point, Values
 
-_SHORT = 128
+_SHORT = 128  # A tape of up to so many steps keeps every point.
+# A longer one keeps its first points: as many as hold so many numbers, but at least so many.
+_HEAD_NUMBERS, _LEAST_HEAD = 512, 16
 # A tape has room for every step that is allowed, used or not, and a sequence keeps one for each of
 # its solves. So step sizes are rounded down to their leading 16 bits, by at most 3%.
 _LANDS = 0  # in place of the size of a step that ends on a breakpoint
@@ -36,7 +38,9 @@ class Blocks:
     @classmethod
     def of(cls, steps: int, size: int) -> "Blocks":
         """The blocks for at most so many steps of a state of this size."""
-        return cls(steps, steps if steps <= _SHORT else min(max(512 // size, 16), steps))
+        if steps <= _SHORT:
+            return cls(steps, steps)
+        return cls(steps, min(max(_HEAD_NUMBERS // size, _LEAST_HEAD), steps))
 
     @property
     def length(self) -> int:

@@ -17,10 +17,18 @@ from jaxcells.ode.step import Taken
 # The bounds on the factor from one step's size to the next. Wider ones trust the error estimate too
 # far; narrower ones waste steps. The first size is a mere guess, so it may grow by more.
 SHRINK, _GROW, _GROW_FIRST = 0.2, 10.0, 1e4
+# The safety factors on the step size that the error suggests (Hairer and Wanner, IV.2). Nearer to
+# 1, more steps are rejected; further off, all are shorter than they need be.
+_SAFETY_EXPLICIT, _SAFETY_IMPLICIT = 0.9, 0.75
+# The exponents of PI control, times the order: of this step's error, and of the last one's.
+_ALPHA, _BETA = 0.85, 0.2
 STRETCH = 1.01  # by which a step may grow to reach a breakpoint, and so spare a tiny one
 _ERROR_FLOOR = 1e-4  # A smaller remembered error would hold the next step back.
 # The dense output joins the error test once it has been off by this many tolerances.
 DENSE_ALARM = 10
+# The Jacobian is blamed for a failure if it has shortened more than one step in so many: where the
+# steps have stalled, and where they have run out.
+_BLAME_IF_STALLED, _BLAME_IF_SPENT = 4, 16
 
 
 class Verdict(NamedTuple):
@@ -64,9 +72,11 @@ class Controller(NamedTuple):
     def failure(self, elapsed: Array, finite: Array, max_steps: int) -> Array:
         """Why no further step can be tried from `elapsed`, or `Reason.RUNNING`."""
         stalled = jnp.where(finite, Reason.STEP_TOO_SMALL.value, Reason.NOT_FINITE.value)
-        blamed = self.held_back > self.accepted // 16
+        blamed = self.held_back > self.accepted // _BLAME_IF_SPENT
         stalled = jnp.where(
-            finite & (4 * self.held_back > self.accepted), Reason.JACOBIAN.value, stalled
+            finite & (_BLAME_IF_STALLED * self.held_back > self.accepted),
+            Reason.JACOBIAN.value,
+            stalled,
         )
         spent = jnp.where(blamed, Reason.JACOBIAN.value, Reason.MAX_STEPS.value)
         reason = jnp.where(self.size >= smallest_size(elapsed), Reason.RUNNING.value, stalled)
@@ -145,10 +155,10 @@ class Adaptive(Control):
         """
         order = method.error_order
         if method.implicit:
-            factor = 0.75 * error ** (-1 / order)
+            factor = _SAFETY_IMPLICIT * error ** (-1 / order)
         else:
             memory = jnp.where(error <= 1, last.error, 1)
-            factor = 0.9 * error ** (-0.85 / order) * memory ** (0.2 / order)
+            factor = _SAFETY_EXPLICIT * error ** (-_ALPHA / order) * memory ** (_BETA / order)
         most = jnp.where(last.accepted == 0, _GROW_FIRST, _GROW)
         return jnp.fmax(jnp.minimum(factor, most), SHRINK)
 
@@ -158,7 +168,7 @@ def end(start: Array, size: Array, limit: Array) -> Array:
     return jnp.where(start + STRETCH * size >= limit, limit, start + size)
 
 
-def judging(problem: Problem, taken: Taken) -> Problem:
+def with_step_atol(problem: Problem, taken: Taken) -> Problem:
     """The problem with the `atol` for a step, which by default counts the step's end too.
 
     Where a state leaves 0 at a kink or as a root, a step's error is the same share of its end

@@ -19,6 +19,7 @@ from jaxcells.ode.system import System
 
 # A defect of so many tolerances means a pulse. A good step's own reaches about a tenth of it.
 _MISSED = 30
+_DEFECT_AT = 0.3, 0.8  # the fractions of a step at which its dense output is checked
 
 
 class Errors(NamedTuple):
@@ -67,11 +68,12 @@ def defects(
     lag: Array | float,
     rtol: Array,
 ) -> tuple[Array, Array]:
-    """The polynomial's defect through (M − hγJ)⁻¹, at two points as its sign varies; and sizes.
+    """The dense output's defect, times (M − hγJ)⁻¹; and the magnitudes that scale its tolerance.
 
     A stiff or algebraic variable ends every step on its constraint, however long the step, so the
-    method's own estimate says nothing about the values in between. `lag` is 0, with the tangents
-    of a save time relative to the start of the step.
+    method's own estimate says nothing about the values in between. The defect changes its sign
+    along the step, so one point would not do. `lag` is 0, with the tangents of a save time relative
+    to the start of the step.
     """
     assert step.solve is not None
     solve = step.solve
@@ -81,7 +83,7 @@ def defects(
         value, slope = _on_polynomial(y, step, theta)
         return solve(system.rhs(t + theta * h, value), -gamma * slope), value
 
-    found, values = jax.lax.map(at, jnp.array([0.3, 0.8], h.dtype))
+    found, values = jax.lax.map(at, jnp.array(_DEFECT_AT, h.dtype))
     # Each derivative in time magnifies the polynomial's rounding by 1/h. Shorter steps are no cure.
     rounding = 1e3 * jnp.finfo(y.dtype).eps * jnp.exp(3 * lag / jax.lax.stop_gradient(h)) * y
     return found, jnp.concatenate([values, rounding[None] / rtol])

@@ -18,10 +18,10 @@ from jaxcells.ode.methods import rock4
 from jaxcells.ode.methods.base import Method, Step
 from jaxcells.ode.problem import Problem
 
-_FREE = 3.0  # Nothing holds back a step that the next exceeds by this factor.
+_FREE_GROWTH = 3.0  # Nothing holds back a step that the next exceeds by this factor.
 # The regret at which to leave, in steps of the later method. With less, a brief stiff spell decides
 # for the whole solve; with more, a stiff solve pays for explicit steps that lead nowhere.
-_PATIENCE = 1.0
+_MOST_REGRET = 1.0
 _REAL = 0.7  # ROCK4 is no gain unless the decay is at least this share of |h|·ρ.
 # A stiff mode at the edge of stability adds up to so many tolerances to a step's second difference.
 _NOISE = 8.0
@@ -59,9 +59,9 @@ def weighed(
 ) -> tuple[Standing, Array]:
     """The standing after an attempt, and the size of the next step, whichever method takes it."""
     stiffness, paid = last.stiffness, last.step.evaluations
-    held = ~stiffness.is_mild & (last.next_size < _FREE * last.size)
+    held = ~stiffness.is_mild & (last.next_size < _FREE_GROWTH * last.size)
     regrets = tuple(jnp.maximum(regret - paid * last.accepted, 0) for regret in standing.regrets)
-    content = Standing(standing.phase, regrets, jnp.zeros_like(last.size)), last.next_size
+    unchanged = Standing(standing.phase, regrets, jnp.zeros_like(last.size)), last.next_size
 
     def reconsidered() -> tuple[Standing, Array]:
         h_rho, gain_of = stiffness.h_rho, _gains(problem, last)
@@ -78,12 +78,12 @@ def weighed(
                 )
             excess = paid - last.accepted * cost / gain
             regrets[number] = jnp.where(suits, jnp.fmax(regrets[number] + excess, 0), 0)
-            leaves = regrets[number] > _PATIENCE * cost
+            leaves = regrets[number] > _MOST_REGRET * cost
             phase = jnp.where(leaves, number, phase).astype(jnp.int32)
             size = jnp.where(leaves, jnp.maximum(longest, gain * last.size / 2), size)
         return Standing(phase, tuple(regrets), longest), size
 
-    return where_needed(held, reconsidered, content)
+    return where_needed(held, reconsidered, unchanged)
 
 
 def _gains(problem: Problem, last: Outcome) -> Callable[[int], Array]:

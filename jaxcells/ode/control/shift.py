@@ -21,9 +21,9 @@ from jaxcells.ode.problem import Problem
 # short step is more often the work of an input, whose timing no perturbation changes.
 ONSET, ONSET_IF_DRIVEN = 4.0, 30.0
 # They follow at this multiple of the state's own relative rate of change.
-_EAGERNESS = 4.0
+_GAIN = 4.0
 # τ fades over about this many ordinary steps, since it costs the dense output some accuracy.
-_PATIENCE = 8.0
+_FADE_STEPS = 8.0
 
 
 class Shift(NamedTuple):
@@ -35,7 +35,7 @@ class Shift(NamedTuple):
     def paid_back(self, start: Array, end: Array, limit: Array) -> "Shift":
         """The shift at the end of a step. It is 0 at `limit`, the next breakpoint."""
         left = (limit - end) / jnp.where(limit > start, limit - start, 1)
-        left *= jnp.exp(-(end - start) / jnp.where(self.longest > 0, _PATIENCE * self.longest, 1))
+        left *= jnp.exp(-(end - start) / jnp.where(self.longest > 0, _FADE_STEPS * self.longest, 1))
         return self._replace(tau=self.tau * jax.lax.stop_gradient(left))
 
     def following(self, weights: Array, size: Array, after: Array) -> "Shift":
@@ -53,7 +53,7 @@ def time_weights(problem: Problem, short: Array, size: Array, y: Array, after: A
     scale = problem.atol / problem.rtol + jnp.maximum(jnp.abs(y), jnp.abs(after))
     change = (after - y) / scale
     length = jnp.sqrt(jnp.sum(change**2))
-    gain = jnp.clip(short / size - 1, 0, 1) * jnp.minimum(_EAGERNESS * length, 1)
+    gain = jnp.clip(short / size - 1, 0, 1) * jnp.minimum(_GAIN * length, 1)
     weights = gain / length * size * (change / length) / scale
     return jax.lax.stop_gradient(jnp.where(jnp.isfinite(weights), weights, 0))
 

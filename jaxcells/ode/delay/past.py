@@ -20,6 +20,7 @@ from jaxcells.ode import dense
 from jaxcells.ode.indexing import row
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.saving import Segments
+from jaxcells.ode.system import clipped
 
 # The segments in a window. With fewer, short steps are echoed long after the need has passed; with
 # more, every stage pays for choosing among them.
@@ -125,5 +126,5 @@ def lagged(windows: Array, delays: Array, elapsed: Array, size: int) -> Array:
         begun = (later[:, 1:2] > 0) & (later[:, :1] < times - blur(elapsed))
         segments = jnp.where(begun, later, segments)
     start, length, *_ = parts = dense.parts(segments, size)
-    held = jnp.clip(times, start - _OVERHANG * length, start + (1 + _OVERHANG) * length)
-    return dense.from_parts(parts, times + jax.lax.stop_gradient(held - times))
+    held = clipped(times, start - _OVERHANG * length, start + (1 + _OVERHANG) * length)
+    return dense.from_parts(parts, held)

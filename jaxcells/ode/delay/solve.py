@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxcells._jax.meshes import with_auto_axes
 from jaxcells._jax.program import Program
 from jaxcells._jax.values import concrete_or_none
-from jaxcells.core.checks import check_callable, check_flag, checked_array
+from jaxcells.core.checks import check_flag
 from jaxcells.core.placement import vary, varying_axes
 from jaxcells.core.types import DType, PyTree
 from jaxcells.ode import options
@@ -32,10 +32,10 @@ from jaxcells.ode.path import Path
 from jaxcells.ode.problem import Problem, Stops
 from jaxcells.ode.results import Saves, solution_of
 from jaxcells.ode.setup import Inputs, set_up, working_dtype
-from jaxcells.ode.solution import Solution, facts_of, in_two_terms
+from jaxcells.ode.solution import Solution, facts_of
 from jaxcells.ode.solve import DEFAULTS, driver_for, refuse_options
-from jaxcells.ode.status import Cause, Reason, SolveError, explanation
-from jaxcells.ode.throwing import raised_unless
+from jaxcells.ode.status import Reason, explanation
+from jaxcells.ode.throwing import raise_if_refused, raised_unless
 from jaxcells.ode.times import Times, elapsed_times, from_start, may_be_coarse, too_coarse
 
 Function = Callable[[Array, PyTree, tuple[PyTree, ...], PyTree], PyTree]
@@ -98,22 +98,20 @@ def solve_dde(
     named = locals()
     refuse_options("solve_dde", unsupported)
     _check_method(method)
-    given = Options(**{name: named.get(name, default) for name, default in DEFAULTS.items()})
+    chosen = {name: named.get(name, default) for name, default in DEFAULTS.items()}
+    given = Options(owner="solve_dde", **chosen)
     check_flag("solve_dde", dense=dense)
-    _check_function(f)
-    asked = options.as_times("ts", ts)
-    t0 = checked_array("solve_dde", "t0", t0, "iuf", ()) if not isinstance(t0, int | float) else t0
+    options.check_signature("solve_dde", "f", f, names=("t", "y", "lagged", "args"))
+    asked, t0 = options.as_times("solve_dde", "ts", ts), options.as_start("solve_dde", t0)
     stamps, padded = from_start(t0, asked)
     on_host = isinstance(stamps, np.ndarray)
     start = jnp.asarray(float(stamps[0])) if on_host else 1.0 * stamps[0]
-    y0 = options.as_state(history(start) if callable(history) else history)
+    y0 = options.as_state("solve_dde", history(start) if callable(history) else history)
     times = elapsed_times(stamps, None, dtype := working_dtype(y0), {}, t0)
     lags = _checked_delays(delays, dtype)
     known = jax.tree.map(concrete_or_none, (times.refusal, times.direction, times.saves, lags))
-    foreseen = throw is not False and all(value is not None for value in known)
-    if foreseen and (refusal := _refusal(max_steps, *known)) != Reason.RUNNING:
-        facts = Cause(refusal, *np.zeros(2)), times.origin, *np.zeros(2)
-        raise SolveError(explanation(*jax.tree.map(concrete_or_none, facts)))
+    if throw is not False and all(value is not None for value in known):
+        raise_if_refused(_refusal(max_steps, *known), times.origin)
 
     with jax.default_matmul_precision("highest"):
         # These come last among the program's constants, where `Past` finds them.
@@ -124,8 +122,10 @@ def solve_dde(
         equation = DelayEquation(
             Delayed(traced.rhs, delays_at), None, history_is_path=isinstance(history, Path)
         )
-        knots, count = with_knots(None, equation.rhs, inputs.constants, dtype, finds_flips=True)
-        flips = room_for_flips(equation.rhs, max_steps, has_stops=False)
+        knots, count = with_knots(
+            "solve_dde", None, equation.rhs, inputs.constants, dtype, finds_flips=True
+        )
+        flips = room_for_flips("solve_dde", equation.rhs, max_steps, has_stops=False)
         driver = driver_for(equation, y0, given, max_steps, len(stamps), 0, False, False)
         order = max(method.order for method in driver.methods)
         # Only the steps that the error asks for count against max_steps.
@@ -136,8 +136,7 @@ def solve_dde(
             saver=Past(driver.method.dense_rows, delays_at=delays_at, in_history_at=in_history_at),
         )
         checks_time = "t" in equation.rhs.traits.result and may_be_coarse(times)
-        rest = in_two_terms(stamps[0], dtype)[1] if on_host else np.zeros((), dtype)
-        saves = Saves(jnp.asarray(asked, dtype), jnp.asarray(stamps[-1], dtype), padded, rest)
+        saves = Saves.of(asked, stamps, padded, dtype)
         static = _Static(driver, order, max_steps, flips, checks_time, dense)
         with jax.disable_jit(False):  # f has been traced, and the solver's own NaNs are no errors.
             solution = _solve(static, saves, inputs, times, knots)
@@ -152,13 +151,8 @@ def _check_method(method: Method | Auto) -> None:
         )
 
 
-def _check_function(f: Function) -> None:
-    check_callable("solve_dde", f=f)
-    options.check_signature("solve_dde", "f", f, names=("t", "y", "lagged", "args"))
-
-
 def _checked_delays(delays: ArrayLike | Sequence[ArrayLike], dtype: DType) -> Array | np.ndarray:
-    lags = options.as_times("delays", delays)
+    lags = options.as_times("solve_dde", "delays", delays)
     if not len(lags):
         raise ValueError("solve_dde: expected at least one delay, got none. Use solve.")
     with np.errstate(over="ignore"):
@@ -178,7 +172,8 @@ _set_apart = jax.jit(breaking.set_apart)
 def _refusal(steps: int, refusal: Array, direction: Array, saves: Array, delays: Array) -> Array:
     """The `Reason` why the solve need not be tried, or `RUNNING`."""
     xp = jnp if isinstance(delays, jax.Array) else np
-    reason = xp.where(saves[-1] / float(steps) > delays.min(), Reason.SHORT_DELAY.value, -1)
+    too_short = saves[-1] / float(steps) > delays.min()
+    reason = xp.where(too_short, Reason.SHORT_DELAY.value, Reason.RUNNING.value)
     reason = xp.where(_are_valid(delays) & (direction > 0), reason, Reason.BAD_DELAY.value)
     return xp.where(refusal == Reason.RUNNING.value, reason, refusal).astype(np.int32)
 
@@ -229,7 +224,7 @@ def _solution(
     static: _Static, saves: Saves, inputs: Inputs, times: Times, knots: Array | None
 ) -> Solution:
     driver = static.driver
-    problem = inputs.problem(driver.equation, times)
+    problem = inputs.problem("solve_dde", driver.equation, times)
     problem, origin = _with_delays(static, problem.having_seen(problem.y0), knots), problem.origin
     result = integrate(driver, problem)
     solution = solution_of(driver, saves, inputs.y0, problem._replace(origin=origin), result)

@@ -1,5 +1,8 @@
 """Finding where, and in which order, a step has crossed the switches of f. Nothing has a tangent.
 
+A switch, such as `y > 1`, has a *mode*, the branch that it takes, and a *level*, here y − 1, which
+passes through 0 where the mode flips.
+
 Step control has already made such a step short, so the crossings are looked for on its chord.
 """
 
@@ -19,13 +22,15 @@ from jaxcells.ode.indexing import put, row, rows_of
 from jaxcells.ode.methods.base import Method
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.step import Taken
-from jaxcells.ode.system import System
+from jaxcells.ode.system import System, clipped
 
 Place: TypeAlias = tuple[Array, Array]  # t and y
 
-# With fewer, a steep level is flat at both ends of the bracket. Each costs a reading of the levels.
-_HALVINGS = {2: 10, 4: 24, 8: 32}  # by the size of a number
-# With fewer, a cube is read within rounding of its zero. With more, far from the switch.
+# The bisections of a chord, by the bytes in a float. With fewer, a steep level is flat at both ends
+# of the bracket; each costs a reading of the levels.
+_HALVINGS = {2: 10, 4: 24, 8: 32}
+# A level is read where it has changed by so many grains, a grain being the least change that it
+# shows. With fewer, a cube is read within rounding of its zero; with more, far from the switch.
 _GRAINS = 256
 # A level that changes by more than this many times what its slope explains is not resolved.
 STEEPEST = 4
@@ -47,7 +52,7 @@ class Switched(NamedTuple):
     def place(self, elapsed: Array, y: Array) -> Place:
         """A point as the step from it sees it. At a stop, that is from the far side."""
         t, window = self.problem.time(elapsed), self.problem.window(elapsed)
-        return t if window is None else t + lax.stop_gradient(jnp.clip(t, *window) - t), y
+        return t if window is None else clipped(t, *window), y
 
     def system(self, forced: Array) -> System:
         """The system with these modes."""

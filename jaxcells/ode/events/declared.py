@@ -85,7 +85,7 @@ class Jumps:
     save: Literal["after", "before"] = "after"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "times", as_times("the times of Jumps", self.times))
+        object.__setattr__(self, "times", as_times("solve", "the times of Jumps", self.times))
         check_signature("Jumps", "effect", self.effect, "i")
         if not isinstance(self.save, str) or self.save not in ("after", "before"):
             raise ValueError(f'Jumps: save must be "after" or "before", got {self.save!r}.')

@@ -103,7 +103,7 @@ class Events:
         watch = point.watch
         if taken.search is not None:
             frozen = jax.lax.stop_gradient((problem, point.elapsed, unchanged, y))
-            watch = watching.rewatched(equation, taken.search, source >= 0, changed, *frozen)
+            watch = watching.after_effect(equation, taken.search, source >= 0, changed, *frozen)
         happened = (jnp.arange(len(self.record_rows)) == source).astype(y.dtype)
         tally = Tally(point.tally.jumps + jumped.astype(y.dtype), point.tally.effects + happened)
         after = point._replace(y=y, tally=jax.lax.stop_gradient(tally), watch=watch)

@@ -26,18 +26,18 @@ _SAMPLES = 4096
 # Bounds that are too wide, as for t² − 2t + 1 < 0 near 1, would hold the search to tiny intervals.
 # So each time that they halve one in vain, that entry may be passed unproven over one so much
 # longer. Homing in on a true pulse takes at most about 100 halvings, which must leave this small.
-_IMPATIENCE = 1.02
+_TRUST_GROWTH = 1.02
 _MOST_ROOM = 2**20  # Every solve clears the room, also where max_steps stands for no limit.
 
 
-def room_for_flips(rhs: Program, max_steps: int, has_stops: bool) -> int:
+def room_for_flips(owner: str, rhs: Program, max_steps: int, has_stops: bool) -> int:
     """How many flips to make room for. Each sample of an input that t indexes may be one."""
     switches = rhs.time_switches
     if switches is None:
         return 0
     if switches.in_a_while_loop and not has_stops:
         raise ValueError(
-            "solve: got a comparison or a rounding of t inside a while_loop in f, where steps "
+            f"{owner}: got a comparison or a rounding of t inside a while_loop in f, where steps "
             "could pass over it; expected a loop of known length. Pass the times at which f jumps "
             "in stops, or stops=[] if it does not."
         )
@@ -117,7 +117,7 @@ def _search(
         unproven = ~steady & (b - a > jnp.minimum(last.trusted * abs(b), sample))
         unproven &= (b - a > 2 * shortest) & ~changed.any()
         clear = ~changed.any() & ~unproven.any()
-        trusted = jnp.where(unproven & (b - a <= sample), _IMPATIENCE, 1) * last.trusted
+        trusted = jnp.where(unproven & (b - a <= sample), _TRUST_GROWTH, 1) * last.trusted
         size = jnp.where(unproven.any(), (b - a) / 2, jnp.maximum(last.size, 2 * (b - a)))
         a, flipped = jnp.where(clear, b, a), jnp.where(changed.any(), b, last.flipped)
 

@@ -15,6 +15,7 @@ from jaxcells._jax.unvmap import where_needed
 from jaxcells.ode.equation import Equation
 from jaxcells.ode.events.crossings import Place, Switched, differ, on_chord, stacked
 from jaxcells.ode.step import Taken
+from jaxcells.ode.system import clipped
 
 
 def without_kinks(equation: Equation) -> Equation:
@@ -40,7 +41,7 @@ def uncut(switched: Switched, taken: Taken) -> Place:
     before, problem = taken.before, switched.problem
     t, window = problem.time(taken.end), problem.window(before.elapsed)
     if window is not None:
-        t += lax.stop_gradient(jnp.clip(t, *window) - t)
+        t = clipped(t, *window)
     return stacked(switched.place(before.elapsed, before.y), (t, before.y + taken.step.increment))
 
 

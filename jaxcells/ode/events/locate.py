@@ -1,52 +1,31 @@
-"""Finding where in a step a condition first crosses zero.
+"""Which event cuts a step short, and what must be remembered of the conditions for the next.
 
-The step is sampled at fractions θ of its length. Step control keeps it so short that a condition
-has at most one extremum between two samples, so every crossing shows: as a change of sign, or as an
-extremum that is near enough to zero to be looked at.
+A condition that has just fired starts the next step at its zero, and must not fire there again.
+This file keeps track of that. `earliest` finds the crossing itself, among the `samples`.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxcells._jax.signs import least
 from jaxcells._jax.unvmap import where_needed
-from jaxcells.core.placement import vary, varying_axes
 from jaxcells.ode.events.conditions import Table
-from jaxcells.ode.indexing import row
+from jaxcells.ode.events.earliest import (
+    TANGENT,
+    Outset,
+    first_crossing,
+    of_firing_events,
+    time_derivative,
+)
+from jaxcells.ode.events.samples import THETAS, Samples, sampling_error
 
-# The gaps are uneven, so that no periodic condition looks the same at all samples.
-THETAS = np.array([0, 0.097, 0.211, 0.318, 0.442, 0.545, 0.663, 0.771, 0.892, 1])
-# The share of a condition's size by which it may bend between samples. This gives a sine about nine
-# samples a period. With four, two extrema could share a gap.
-_BEND = 0.03
-# The same for a wiggle that the slopes at two samples betray, such as the foot of a narrow peak.
-_WIGGLE = 0.01
 # A condition is at rest if its slope is below this share of the steepest in the step. The slope of
 # a stiff method's polynomial is too inexact for much less; more only costs rejected steps.
 _AT_REST = 0.05
-# Crossings within this many roundings of the time are one tie. With far fewer, rounding would
-# decide which of two equal neurons spikes, and its effect could carry the other across unnoticed.
-TIE = 100
-# An extremum is looked at if a tangent beside it reaches zero within this many gaps. One would do
-# for a convex condition; more costs only time.
-_TANGENT = 2
-_MOST_ITERATIONS = 256  # enough for 64 bisections
-
-
-class Samples(NamedTuple):
-    """The conditions along a step."""
-
-    values: Array  # at `THETAS`
-    slopes: Array  # in θ
-    rounding: Array  # how much rounding t and y changes them
-    tolerance: Array  # and how much the error that y may have
-    size: Array  # of the step
-    tie: Array  # `TIE` roundings of the time at its start, in θ; at most 1
 
 
 class Firing(NamedTuple):
@@ -91,38 +70,6 @@ class Search(NamedTuple):
     finite: Array
 
 
-class _Outset(NamedTuple):
-    """How each entry stands at the start of a step."""
-
-    at_zero: Array  # whether it is leaving a zero
-    side: Array  # towards which side, if that is known
-    left: Array  # the first sample at which it has clearly left
-    zeros: Array  # at each sample, the value that counts as zero
-    nudge: Array  # makes a zero count as that side
-    due: Array  # ±1 if it rises or falls here
-
-
-class _Crossing(NamedTuple):
-    """A place that has been looked at."""
-
-    theta: Array
-    heading: Array  # ±1 for the entries that cross there
-    values: Array  # there, a little earlier and a little later
-    slopes: Array
-
-
-class _Place(NamedTuple):
-    theta: Array
-    values: Array
-    slopes: Array
-
-
-def _place(conditions: Callable[[Array], Array], theta: Array) -> _Place:
-    """The conditions and their slopes. An infinite slope, as of a root at 0, counts as none."""
-    values, slopes = jax.jvp(conditions, (theta,), (jnp.ones_like(theta),))
-    return _Place(theta, values, jnp.where(jnp.isfinite(slopes), slopes, 0))
-
-
 def search(
     conditions: Callable[[Array], Array],
     at_stop: Callable[[Array], Array],
@@ -133,7 +80,7 @@ def search(
     """The first firing of `conditions(theta)`, for theta from 0 to 1."""
     values, slopes, rounding, _, _, tie = samples
     # Most steps are far from any event, and are spared the rest.
-    dips = (jnp.abs(values) <= _TANGENT * np.diff(THETAS).max().item() * jnp.abs(slopes)) & (
+    dips = (jnp.abs(values) <= TANGENT * np.diff(THETAS).max().item() * jnp.abs(slopes)) & (
         slopes * slopes[-1:] <= 0
     ).any(0)[None]
     busy = (watch.side != 0) | (watch.pending != 0) | (watch.crossed + watch.disturbed > 0)
@@ -143,14 +90,14 @@ def search(
     nothing = Firing(jnp.full_like(tie, -1, jnp.int32), zero + 1, zero, zeros > 0, zeros, zero)
     firing, watch, too_long, endless = where_needed(
         needed,
-        lambda: _closer_look(conditions, at_stop, samples, table, watch),
+        lambda: _full_search(conditions, at_stop, samples, table, watch),
         (nothing, watch._replace(value=values[-1]), no, no),
     )
-    error = jnp.where(tie < 1, _error(samples), 0)
+    error = jnp.where(tie < 1, sampling_error(samples), 0)
     return Search(firing, watch, rounding, error, too_long, endless, jnp.isfinite(values).all())
 
 
-def _closer_look(
+def _full_search(
     conditions: Callable[[Array], Array],
     at_stop: Callable[[Array], Array],
     samples: Samples,
@@ -175,7 +122,8 @@ def _closer_look(
     # `y > 0` is false at y = 0, but a solve that starts there has crossed nothing.
     starts_at_zero = (side != 0) | disturbed & (jnp.abs(first) <= 2 * floor)
 
-    # Until such an entry has clearly left its zero, its first value stands for that zero.
+    # A ball that has just bounced may start a rounding below the floor. So until such an entry has
+    # clearly left its zero, heights are measured from its first value, and not from 0.
     numbers = np.arange(len(THETAS), dtype=np.int32)[:, None]
     # A narrow peak is over before the first sample, so far out on the other side counts too.
     far = jnp.abs(values) > (4 * jnp.abs(first) + rounding + samples.tolerance)[None]
@@ -201,17 +149,17 @@ def _closer_look(
     moved |= (watch.side == 0) & (last * slopes[0] < 0)
     across = (last != 0) & (jnp.sign(first) != last) & (wanted != last) & moved
     due = jnp.where(watch.pending != 0, watch.pending, jnp.where(across, -last, 0))
-    due = _of_firing_events(table, jnp.where(at_once, wanted, due))
+    due = of_firing_events(table, jnp.where(at_once, wanted, due))
     immediate = (due != 0).any()
 
-    outset = _Outset(starts_at_zero, side, left, zeros, nudge, due)
-    found = _first_crossing(conditions, samples, table, outset)
+    outset = Outset(starts_at_zero, side, left, zeros, nudge, due)
+    found = first_crossing(conditions, samples, table, outset)
     crossed = found.heading != 0
     turn = jnp.where(crossed, table.turn, table.turn.max() + 1).min()
     fired = crossed & (table.turn == turn)
     which = jnp.where(fired, table.event, -1).max()
     pinned = immediate | at_stop(found.theta)
-    weights, offset, speed, at_zero = _shift(samples, table, found, fired, pinned)
+    weights, offset, speed, at_zero = time_derivative(samples, table, found, fired, pinned)
 
     theta = jnp.where(which >= 0, found.theta, 1)
     value = jnp.where(which >= 0, found.values[0], values[-1])
@@ -244,192 +192,3 @@ def _closer_look(
 def _first_row(flags: Array) -> Array:
     """The first row in which each column is true, or the number of rows."""
     return jnp.where(flags, np.arange(len(flags), dtype=np.int32)[:, None], len(flags)).min(0)
-
-
-def _of_firing_events(table: Table, heading: Array) -> Array:
-    """`heading`, without the switches of conditions that do not cross themselves."""
-    for event in np.unique(table.event[table.is_switch]):
-        own = table.event == event
-        fires = ((heading != 0) & own & ~table.is_switch).any()
-        heading = jnp.where(own & ~fires, 0, heading)
-    return heading
-
-
-def _error(samples: Samples) -> Array:
-    """How far the conditions are from having at most one extremum between two samples."""
-    values, slopes = samples.values, samples.slopes
-    widths = np.diff(THETAS).astype(values.dtype)[:, None]
-    rise, a, b = values[1:] - values[:-1], widths * slopes[:-1], widths * slopes[1:]
-    sizes = jnp.maximum(jnp.abs(values[1:]), jnp.abs(values[:-1]))
-    floor = samples.tolerance + least(values.dtype)
-    # No step resolves a jump, so only as much counts as the slopes account for.
-    most = jnp.abs(a) + jnp.abs(b)
-    # The trapezoidal rule's error counts if it is large in each third of the step, unlike a kink's.
-    bend = jnp.minimum(jnp.abs(rise - (a + b) / 2), most).reshape(3, 3, -1).max(1).min(0)
-    # If the slope changes one way only, the rise lies between a and b. A steeper one is harmless.
-    low, high = jnp.minimum(a, b), jnp.maximum(a, b)
-    short = jnp.where(high > 0, jnp.minimum(low, low / 2) - rise, 0)
-    over = jnp.where(low < 0, rise - jnp.maximum(high, high / 2), 0)
-    wiggle = jnp.minimum(jnp.maximum(short, over), most) / (_WIGGLE * sizes + floor[None])
-    return jnp.maximum(bend / (_BEND * sizes.max(0) + floor), wiggle.max(0)).max()
-
-
-def _reach(samples: Samples) -> Array:
-    """A distance in θ that is well beyond rounding, but over which a slope hardly changes."""
-    return jnp.maximum(samples.tie, float(jnp.finfo(samples.tie.dtype).eps) ** 0.5)
-
-
-def _first_crossing(
-    conditions: Callable[[Array], Array], samples: Samples, table: Table, outset: _Outset
-) -> _Crossing:
-    """Look at the places where an entry may cross, in order, until a condition does."""
-    starts_at_zero, side, first_out, zeros, nudge, due = outset
-    heights = samples.values - zeros + nudge[None]
-    dtype, wanted = heights.dtype, table.direction.astype(heights.dtype)
-    thetas, reach, immediate = THETAS.astype(dtype), _reach(samples), (due != 0).any()
-    # An entry is searched once for each way in which it may cross. Axes: sample, way, entry.
-    ways = np.stack([np.where(wanted == 0, 1, wanted), np.where(wanted == 0, -1, 0)]).astype(dtype)
-    ways = ways[: 1 + (wanted == 0).any()]
-    ahead, rate = -ways[None] * heights[:, None], -ways[None] * samples.slopes[:, None]
-    gaps = np.arange(len(thetas) - 1, dtype=np.int32)[:, None, None]
-    before, after, run = ahead[:-1], ahead[1:], _TANGENT * np.diff(thetas)[:, None, None]
-    way = jnp.where(before > 0, 1, -1).astype(dtype)
-    turns = (way * rate[:-1] < 0) & (way * rate[1:] >= 0) & ((before > 0) == (after > 0))
-    turns &= (way * (before + run * rate[:-1]) < 0) | (way * (after - run * rate[1:]) < 0)
-    suspects = ((before > 0) & (after <= 0) | turns) & ~(starts_at_zero[None, None] & (gaps == 0))
-    flat = (samples.slopes == 0).all(0)
-
-    def look(carry: tuple[Array, _Crossing]) -> tuple[Array, _Crossing]:
-        suspects = carry[0]
-        gap = jnp.where(suspects, gaps, len(gaps) - 1).min()
-        own, turning, outside = row((suspects, turns, before > 0), gap)
-        zero = row(zeros, gap + 1)
-
-        def distances(place: _Place) -> Array:
-            """Positive up to the crossing; or, if there is none, up to the extremum."""
-            ahead, rate = -ways * (place.values - zero + nudge)[None], -ways * place.slopes[None]
-            # From beyond zero, an entry must first come back over it and turn.
-            either = jnp.where(outside, jnp.minimum(ahead, -rate), jnp.maximum(ahead, rate))
-            return jnp.where(own, jnp.where(turning, either, ahead), jnp.inf)
-
-        sampled = _Place(jnp.asarray(thetas), samples.values, samples.slopes)
-        ends = row(sampled, jnp.where(immediate, 0, gap)), row(sampled, (gap + 1) * ~immediate)
-        low, high = _root(conditions, lambda place: distances(place).min(), *ends)
-        theta = high.theta
-        tie = samples.tie + TIE * jnp.finfo(dtype).eps * theta
-        if table.is_switch.any():  # A switch flips anywhere within rounding of its level's zero.
-            at_zero = table.is_switch & own.any(0) & (jnp.abs(high.values) <= samples.rounding)
-            band = jnp.fmin(samples.rounding / jnp.abs(high.slopes), reach)
-            tie += jnp.where(at_zero, band, 0).max()
-        places = theta + jnp.stack([0 * tie, -reach, reach, -tie, tie])
-        _, values, slopes = jax.vmap(lambda theta: _place(conditions, theta))(places)
-
-        # Whatever changes its sign within the tie crosses here. Rounding can hide that from any one
-        # evaluation, so for what was searched for, the samples and the bracket count as well.
-        left = distances(high)
-        reached = own & ~(left > jnp.maximum(left.min(), 0))
-        looks = jnp.stack([*values[3:], low.values, high.values]) - zero[None] + nudge[None]
-        earlier, later, at_low, at_high = -ways[None] * looks[:, None] > 0
-        crosses = earlier & ~later | reached & (~turning | (outside | at_low) & ~(at_high & later))
-        crosses &= (~starts_at_zero | (gap > 0) | flat & (theta > reach))[None]
-        crosses &= (ways != side[None]) | (gap >= first_out)[None]
-        heading = jnp.where(crosses[0], ways[0], jnp.where(crosses[-1], ways[-1], 0))
-        if table.is_switch.any():
-            flips = jnp.sign(jnp.sign(values[2]) - jnp.sign(values[1]))
-            heading = _of_firing_events(table, jnp.where(table.is_switch, flips, heading))
-        found = _Crossing(theta, jnp.where(immediate, due, heading), values[:3], slopes[:3])
-        return suspects & ~((gaps == gap) & reached[None]), found
-
-    def goes_on(carry: tuple[Array, _Crossing]) -> Array:
-        return (carry[0].any() | immediate) & (carry[1].heading == 0).all()
-
-    nothing = jnp.zeros_like(heights[:3])
-    first = suspects, _Crossing(nothing[0, 0], nothing[0], nothing, nothing)
-    return jax.lax.while_loop(goes_on, look, vary(first, varying_axes((heights, due))))[1]
-
-
-def _shift(
-    samples: Samples, table: Table, found: _Crossing, fired: Array, is_pinned: Array
-) -> tuple[Array, Array, Array, Array]:
-    """`Firing.weights` and `offset`; `Watch.speed`; and which entries are at a zero with a slope.
-
-    A perturbation moves a crossing by −δg / ġ. That is the same however g is spelled, wherever
-    ġ ≠ 0. So for a cube, or a g that is clipped on one side, it is taken a little to one side.
-    """
-    reach, size = _reach(samples), jnp.where(samples.size > 0, samples.size, 1)
-    at, earlier, later = steep = jnp.abs(found.slopes)
-    central = (2 * steep.min(0) >= steep.max(0)) | (at >= 2 * jnp.maximum(earlier, later))
-    offsets = jnp.where(central, 0, jnp.where(earlier > later, -reach, reach))
-    value, slope = (
-        jnp.where(central, rows[0], jnp.where(earlier > later, rows[1], rows[2]))
-        for rows in (found.values, found.slopes)
-    )
-    # Where a condition has jumped over zero, its slope says nothing.
-    at_zero = (slope != 0) & (jnp.abs(value) <= 4 * reach * jnp.abs(slope) + samples.tolerance)
-    used = fired & ~table.is_switch
-    has_root, clear = (at_zero | ~used).all(), jnp.bool_(True)
-    if table.is_switch.any():
-        used = jnp.where(has_root, used, fired & table.is_switch & at_zero)
-        # Of several switches, any may be the cause. They must then all move alike.
-        leeway = samples.tolerance / jnp.abs(slope)
-        alike = jnp.where(used, leeway, 0).max() <= 1.001 * jnp.where(used, leeway, jnp.inf).min()
-        has_root, clear = has_root | used.any(), has_root | alike
-    offset = jnp.where(used, offsets, -reach).max()
-    if len(table.event) > len(np.unique(table.event)):
-        clear &= ((used & ~table.is_switch).sum() < 2) | (central | ~used).all()
-    weights = jnp.where(used & has_root, size / jnp.where(at_zero, slope, 1), 0)
-    weights = jnp.where(fired & ~jnp.where(has_root, clear, is_pinned), jnp.nan, weights)
-    return weights, offset, jnp.where(central & at_zero, slope / size, 0), at_zero
-
-
-class _Bracket(NamedTuple):
-    low: _Place
-    high: _Place
-    above: Array  # the distance at `low`
-    below: Array  # and at `high`
-    raised: Array  # whether `low` was the last to move
-    stride: Array  # how far to go back from an exact zero, relative to `high`
-    turn: Array
-
-
-def _root(
-    conditions: Callable[[Array], Array],
-    distance: Callable[[_Place], Array],
-    low: _Place,
-    high: _Place,
-) -> tuple[_Place, _Place]:
-    """A bracket, narrowed to rounding, in which `distance` falls to 0.
-
-    It is the Illinois form of regula falsi, with a bisection at every fourth turn.
-    """
-    eps, floor = jnp.finfo(low.theta.dtype).eps, least(low.theta.dtype)
-
-    def narrow(last: _Bracket) -> _Bracket:
-        low, high, (above, below, raised, stride, turn) = last.low.theta, last.high.theta, last[2:]
-        share = above / (above - below)
-        share = jnp.where((turn % 4 == 3) | ~(share >= 0) | ~(share <= 1), 0.5, share)
-        margin = eps * high / 2
-        theta = jnp.clip(low + share * (high - low), low + margin, high - margin)
-        # An exact zero may be one of many, as for `maximum(g, 0)`, and the first is wanted.
-        is_zero = below >= -2 * floor
-        theta = jnp.where(is_zero, jnp.maximum(high - stride * high, (low + high) / 2), theta)
-        place = _place(conditions, theta)
-        value = distance(place)
-        up = value > 0
-        halved = jnp.where(up == raised, 0.5, 1).astype(value.dtype)
-        stride = jnp.where(is_zero, jnp.minimum(16 * stride, 1), stride)
-        return jax.tree.map(
-            lambda a, b: jnp.where(up, a, b),
-            _Bracket(place, last.high, value, halved * below, up, stride, turn + 1),
-            _Bracket(last.low, place, halved * above, value, up, stride, turn + 1),
-        )
-
-    def is_wide(last: _Bracket) -> Array:
-        width = last.high.theta - last.low.theta
-        return (width > 3 * eps * last.high.theta) & (last.turn < _MOST_ITERATIONS)
-
-    stride = jnp.full_like(low.theta, 2 * eps)
-    first = _Bracket(
-        low, high, distance(low), distance(high), jnp.bool_(False), stride, jnp.int32(0)
-    )
-    return jax.lax.while_loop(is_wide, narrow, vary(first, varying_axes(first)))[:2]

@@ -58,9 +58,9 @@ def across_switches(equation: Equation, method: Method, problem: Problem, taken:
         error += jnp.where(lax.stop_gradient(error) < 0, -lost, lost)
     if equation.higher_order and equation.effects:
         # Where an event meets a switch, the second order is left out, and so is NaN.
-        moved = _zero(after.elapsed - before.elapsed)
+        moved = _tangent_only(after.elapsed - before.elapsed)
         slope = jnp.where(kinks.meets_an_event(switched, taken), jnp.nan, jnp.zeros_like(moved))
-        nan = times(times(slope, moved), moved + _zero(after.y).sum())
+        nan = times(times(slope, moved), moved + _tangent_only(after.y).sum())
         after = after._replace(elapsed=after.elapsed + nan, y=after.y + nan)
     return taken._replace(after=after, step=step._replace(error=error))
 
@@ -91,7 +91,7 @@ def saltation(switched: Switched, start: Place, end: Place) -> tuple[Array, Arra
         term += _in_turn(switched, ends, flips, found)
         if is_dae:  # The algebraic variables go with the others.
             y = switched.consistent((end[0], end[1] + term), jnp.full_like(modes[1], jnp.nan))[1]
-            term = _zero(y - end[1])
+            term = _tangent_only(y - end[1])
         return term, jump + found.jump
 
     return where_needed(crossings.differ(*modes).any(), terms, (zeros, zeros))
@@ -119,13 +119,13 @@ def _in_turn(switched: Switched, ends: Place, flips: Flips, found: Crossings) ->
 
         earlier = jnp.where(since == turn, sums.total, sums.before_tie)
         t, y = _with_tangent(row(places, jnp.int32(0)), on_chord(ends, share))
-        place = t, y + _zero(earlier)
+        place = t, y + _tangent_only(earlier)
 
         def level(place: Place) -> tuple[Array, Array]:
             """δg and ġ, from one reading."""
             at, flow = switched.consistent(place, modes[0]), (jnp.ones_like(t), rates[0])
             levels, speeds = row(switched.change(at, flow, modes[0]), entry)
-            return _zero(levels), lax.stop_gradient(speeds)
+            return _tangent_only(levels), lax.stop_gradient(speeds)
 
         change, speed = level(place)
         counts = active & ~leaps
@@ -149,14 +149,14 @@ def _in_turn(switched: Switched, ends: Place, flips: Flips, found: Crossings) ->
             sides = lax.map(back, jax.tree.map(lambda each: each[1:], (places, modes, rates)))
             term = jnp.where(active, sides[0] - sides[1], 0) * sigma
             # The third order is left out, so it is NaN wherever the crossing moves.
-            other = sigma + sum(_zero(each).sum() for each in (*place, sides))
+            other = sigma + sum(_tangent_only(each).sum() for each in (*place, sides))
             term += times(times(times(jnp.full_like(sigma, jnp.nan), sigma), other), other)
 
         # A level with no slope on either side does not tell how its crossing moves.
         unknown = counts & ~has_slope & (rates[1] != rates[2])
         slope = jnp.where(unknown, jnp.nan, jnp.zeros_like(term))
         term += times(slope, jnp.broadcast_to(cause, term.shape))
-        return _Sums(sums.total + _zero(term), earlier)
+        return _Sums(sums.total + _tangent_only(term), earlier)
 
     equation, constants = switched.equation, switched.problem.constants
     moving = [value for i, value in enumerate(constants) if i in equation.moving]
@@ -226,14 +226,14 @@ def _at_once(switched: Switched, ends: Place, flips: Flips) -> tuple[Array, Arra
     def term() -> Array:
         live = rows(lax.map(lambda place: switched.read(place, unflipped).levels, ends))
         shares = weights / jnp.where(weights != 0, speeds, 1)
-        return _zero(weighed(_zero(jnp.where(weights != 0, live, 0)) * shares))
+        return _tangent_only(weighed(_tangent_only(jnp.where(weights != 0, live, 0)) * shares))
 
     zeros = jnp.zeros_like(jump)
     return where_needed(finite, term, zeros), jnp.where(finite, jump, 0), done & finite
 
 
 def _with_tangent(place: Place, other: Place) -> Place:
-    return place[0] + _zero(other[0]), place[1] + _zero(other[1])
+    return place[0] + _tangent_only(other[0]), place[1] + _tangent_only(other[1])
 
 
 def _moved(place: Place, time: Array, rate: Array) -> Place:
@@ -241,18 +241,19 @@ def _moved(place: Place, time: Array, rate: Array) -> Place:
 
 
 @jax.custom_jvp
-def _zero(value: Array) -> Array:
+def _tangent_only(value: Array) -> Array:
     """`tangent_of`, which needs no value: that may be NaN, and reverse mode need not keep it."""
     # Under `vmap` it must be batched as its tangent is. The compiler removes the select.
     return jnp.where(jnp.zeros_like(value, bool), value, jnp.zeros_like(value))
 
 
-_zero.defjvps(lambda tangent, *_: tangent)
+_tangent_only.defjvps(lambda tangent, *_: tangent)
 
 
 def _nan_slope(values: list[Array], dtype: np.dtype) -> Array:
     """0, whose derivative is NaN in any direction that moves one of the values."""
     parts = (
-        times(jnp.full_like(v, jnp.nan), _zero(v)).real.sum() for v in map(jnp.asarray, values)
+        times(jnp.full_like(v, jnp.nan), _tangent_only(v)).real.sum()
+        for v in map(jnp.asarray, values)
     )
     return jnp.stack([part.astype(dtype) for part in parts]).sum()

@@ -17,12 +17,14 @@ from jaxcells.ode.equation import Equation
 from jaxcells.ode.events import locate
 from jaxcells.ode.events.conditions import Table
 from jaxcells.ode.events.crossings import Switched
-from jaxcells.ode.events.locate import Firing, Samples, Search, Watch
+from jaxcells.ode.events.locate import Firing, Search, Watch
+from jaxcells.ode.events.samples import THETAS, TIE, Samples
 from jaxcells.ode.indexing import count_below, count_up_to
 from jaxcells.ode.problem import Problem
 from jaxcells.ode.step import Taken
 
 _ROUNDINGS = 16  # that a condition may be off by, in each of its terms
+_GOLDEN = 0.618  # The multiples of the golden ratio spread evenly modulo 1.
 
 
 class _Curve(NamedTuple):
@@ -79,11 +81,12 @@ def cut(equation: Equation, problem: Problem, taken: Taken, firing: Firing | Non
 
     def at_root() -> tuple[Array, Array]:
         own, theta, offset = borrowed(fires, (curve, firing.theta, firing.offset))
-        bias, weights = _bias(equation, problem, own, theta), jnp.where(fires, firing.weights, 0)
+        correction = _slope_correction(equation, problem, own, theta)
+        weights = jnp.where(fires, firing.weights, 0)
 
         def place(other: Array) -> tuple[Array, Array]:
             elapsed, y = own.at(other)
-            return elapsed, y + (other - theta) * bias
+            return elapsed, y + (other - theta) * correction
 
         def residual(other: Array) -> Array:
             values = conditions_at(equation, problem, *place(other + offset))
@@ -115,12 +118,13 @@ def _search(equation: Equation, problem: Problem, curve: _Curve, watch: Watch) -
     def at_stop(theta: Array) -> Array:
         if problem.stops is None:
             return jnp.bool_(False)
-        there, near, stops = curve.at(theta)[0], locate.TIE * eps * time, problem.stops.elapsed
+        there, near, stops = curve.at(theta)[0], TIE * eps * time, problem.stops.elapsed
         return count_up_to(stops, there + near) > count_below(stops, there - near)
 
-    # More slopes, at two places, tell how much rounding and the error of y change the conditions.
-    count = len(locate.THETAS)
-    thetas = jnp.asarray(np.append(locate.THETAS, [0, 0.55, 0, 0.55]), dtype)
+    # Four more samples, at two θ, are differentiated in other directions. The first two tell how
+    # much rounding t and y changes the conditions, and the last two how much the error of y does.
+    count = len(THETAS)
+    thetas = jnp.asarray(np.append(THETAS, [0, 0.55, 0, 0.55]), dtype)
     places, (of_t, of_y) = jax.jvp(jax.vmap(curve.at), (thetas,), (jnp.ones_like(thetas),))
     uneven, y = _uneven(curve.y)[None], places[1][count : count + 2]
     of_t = jnp.concatenate([of_t[:count], time * np.array([1, 1, 0, 0], dtype)])
@@ -130,7 +134,7 @@ def _search(equation: Equation, problem: Problem, curve: _Curve, watch: Watch) -
     slopes = jnp.where(jnp.isfinite(slopes), slopes, 0)
     terms, tolerance = jnp.abs(slopes[count:]).reshape(2, 2, -1).max(1)
     rounding = _ROUNDINGS * eps * terms
-    tie = jnp.fmin(locate.TIE * eps * curve.start / curve.size, 1)
+    tie = jnp.fmin(TIE * eps * curve.start / curve.size, 1)
     samples = Samples(
         values[:count], slopes[:count], rounding, tolerance + 8 * rounding, curve.size, tie
     )
@@ -141,10 +145,10 @@ def _search(equation: Equation, problem: Problem, curve: _Curve, watch: Watch) -
 
 def _uneven(y: Array) -> Array:
     """Weights near 1, under which the terms of a difference such as y[0] - y[1] do not cancel."""
-    return 1 + jnp.arange(1, len(y) + 1, dtype=y.dtype) * 0.618 % 1
+    return 1 + jnp.arange(1, len(y) + 1, dtype=y.dtype) * _GOLDEN % 1
 
 
-def _bias(equation: Equation, problem: Problem, curve: _Curve, theta: Array) -> Array:
+def _slope_correction(equation: Equation, problem: Problem, curve: _Curve, theta: Array) -> Array:
     """What to add to the polynomial's slope, which is a blend if f jumps within the step."""
     start, size, y, increment, _ = curve = jax.lax.stop_gradient(curve)
     if not equation.has_switches:
@@ -157,7 +161,7 @@ def _bias(equation: Equation, problem: Problem, curve: _Curve, theta: Array) -> 
     return jax.lax.stop_gradient(jnp.where(flips, problem.direction * size * rate - slope, 0))
 
 
-def rewatched(
+def after_effect(
     equation: Equation,
     search: Search,
     happened: Array,

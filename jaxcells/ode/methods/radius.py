@@ -87,5 +87,6 @@ def _iterated(
 def _rough(like: Array) -> Array:
     """A direction with a share of every mode, and a length of about 1."""
     index = lax.iota(jnp.uint32, len(like)) + 1
+    # Knuth's multiplicative hash, cut to the 24 bits that float32 holds.
     chirp = (index * index * jnp.uint32(2654435761) >> 8).astype(like.dtype) / 2**24 - 0.5
     return chirp * jnp.sqrt(12 / jnp.asarray(len(like), like.dtype))

@@ -27,8 +27,9 @@ from jaxcells.ode.system import System
 # stages grow with the root of a larger one.
 _MARGIN = 1.15
 _MOST_GROWTH = 2.0  # of the radius, that is expected to go on for one more step
-# The finishing stages magnify rounding by about (hρ)⁴ / 400, which the error estimate sees. A step
-# is never so long that this share of the state would be lost.
+# The finishing stages magnify rounding by about (hρ)⁴ over this, which the error estimate sees.
+_ROUNDING_DIVISOR = 400
+# A step is never so long that this share of the state would be lost to rounding.
 _MOST_ROUNDING = 1e-3
 # The error of an unstable step points along the mode that the power iteration has missed. An error
 # as large as the last is added to the direction at this share, and a growing one at more, up to 1.
@@ -39,7 +40,8 @@ REACH = (GROWTH * MOST_STAGES**2 - OFFSET) / _MARGIN  # the largest |h|·ρ of a
 
 def reach(dtype: DType, rounding: Array | float = _MOST_ROUNDING) -> Array:
     """The largest |h|·ρ at which a step loses no more than this share of the state to rounding."""
-    return jnp.minimum((400 * rounding / float(jnp.finfo(dtype).eps)) ** 0.25, REACH).astype(dtype)
+    longest = (_ROUNDING_DIVISOR * rounding / float(jnp.finfo(dtype).eps)) ** 0.25
+    return jnp.minimum(longest, REACH).astype(dtype)
 
 
 def stages(h_rho: Array) -> Array:

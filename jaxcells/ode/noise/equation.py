@@ -122,12 +122,14 @@ def trace_sde(
     method: NoisyMethod,
 ) -> tuple[SDE, tuple[Array, ...]]:
     """Trace and check both functions; return the equation and its constants."""
-    equation, constants = trace_equation(drift, None, args, layout, dtype, axes, method.implicit)
+    equation, constants = trace_equation(
+        "solve_sde", drift, None, args, layout, dtype, axes, method.implicit, name="drift"
+    )
     (arrays, args_from), pool = split_args(args), list(constants)
     axes |= varying_axes(pool)
 
     def vector(g: PyTree) -> Array:
-        return layout.ravel(checked_state("diffusion", g, layout), dtype)
+        return layout.ravel(checked_state("solve_sde", "diffusion", g, layout), dtype)
 
     def g(arrays: list[Array], t: Array, y: Array) -> Array:
         value = diffusion(t, layout.unravel(y), args_from(arrays))

@@ -14,7 +14,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxcells._jax import loops
-from jaxcells._jax.arguments import replaced
+from jaxcells._jax.arguments import nonzero_leaves, replaced
 from jaxcells._jax.small import in_one_kernel
 from jaxcells._jax.unvmap import borrowed, unvmap_max
 from jaxcells._jax.values import is_inexact
@@ -104,8 +104,7 @@ def _replay(scheme: Scheme, primals: tuple[Problem, Draws], tangents: tuple) -> 
     draws = draws._replace(wanted=jnp.where(draws.ends <= run.taken, draws.ends, 0).max())
 
     leaves, structure = jax.tree.flatten(problem)
-    pairs = enumerate(jax.tree.leaves(tangents[0]))
-    changes = {i: change for i, change in pairs if not isinstance(change, SymbolicZero)}
+    changes = nonzero_leaves(tangents[0])
     moving = {i: leaves[i] for i in changes}
     flags = jax.tree.unflatten(structure, [i in changes for i in range(len(leaves))])
     constants = [i for i, flag in enumerate(flags.constants) if flag]

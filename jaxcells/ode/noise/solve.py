@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxcells._jax.failed import without_derivatives_unless
 from jaxcells._jax.meshes import with_auto_axes
-from jaxcells.core.checks import check_choice, check_flag, checked_array, name_of
+from jaxcells.core.checks import check_choice, check_flag, name_of
 from jaxcells.core.memory import check_fits
 from jaxcells.core.placement import filled_unless, real_dtype, vary, varying_axes
 from jaxcells.core.types import PyTree
@@ -30,7 +30,7 @@ from jaxcells.ode.results import Saves
 from jaxcells.ode.setup import Inputs, working_dtype
 from jaxcells.ode.solution import Solution, Stats, as_state, facts_of
 from jaxcells.ode.solve import DEFAULTS, refuse_options
-from jaxcells.ode.status import Cause, Reason, explanation, growth
+from jaxcells.ode.status import Cause, Reason, explanation, growth, status_of
 from jaxcells.ode.throwing import raised_unless
 from jaxcells.ode.times import Times, elapsed_times, from_start, may_be_coarse, too_coarse
 
@@ -93,8 +93,8 @@ def solve_sde(
     options.check_signature("solve_sde", "drift", drift)
     options.check_signature("solve_sde", "diffusion", diffusion)
     _check_key(key)
-    y0, given = options.as_state(y0), options.as_times("ts", ts)
-    t0 = checked_array("solve_sde", "t0", t0, "iuf", ()) if not isinstance(t0, int | float) else t0
+    y0, given = options.as_state("solve_sde", y0), options.as_times("solve_sde", "ts", ts)
+    t0 = options.as_start("solve_sde", t0)
     layout, dtype = Layout.of(y0), working_dtype(y0)
     ends, (stamps, padded) = step_ends(t0, given, dt, steps, dtype), from_start(t0, given)
     times = elapsed_times(stamps, None, dtype, {}, t0)
@@ -109,7 +109,7 @@ def solve_sde(
         scheme = Scheme(sde, blocks := Blocks.of(ends))
         kept = jax.ShapeDtypeStruct((len(ends) + blocks.length, layout.size + sde.noises), dtype)
         check_fits(kept, "the saves and a block of steps", "Shorten ts or y0.", "solve_sde")
-        saves = Saves(jnp.asarray(given, dtype), jnp.asarray(stamps[-1], dtype), padded, 0.0)
+        saves = Saves.of(given, stamps, padded, dtype)
         inputs = Inputs(y0, constants, None, DEFAULTS["rtol"], None, None, None)
         static = scheme, noise, may_be_coarse(times)
         with jax.disable_jit(False):  # The functions have been traced.
@@ -155,7 +155,7 @@ def _solution(
     ends: Array,
 ) -> Solution:
     sde, axes = scheme.sde, varying_axes((key, inputs, times))
-    problem = inputs._replace(y0=vary(inputs.y0, axes)).problem(sde.drift, times)
+    problem = inputs._replace(y0=vary(inputs.y0, axes)).problem("solve_sde", sde.drift, times)
     refusal = _refusal(sde, jax.lax.stop_gradient(problem), checks_time)
     valid = refusal == Reason.RUNNING.value
 
@@ -188,7 +188,7 @@ def _solution(
     return Solution(
         saves.ts,
         as_state(sde.layout, dtypes, rows.y),
-        reason % 10,
+        status_of(reason),
         Stats(run.taken, 0 * run.taken, evaluations, {type(sde.method).__name__: run.taken}),
         (),
         t_end,

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
-from jaxcells._jax.arguments import Leaves, replaced
+from jaxcells._jax.arguments import Leaves, nonzero_leaves, replaced
 from jaxcells._jax.failed import failed_unless
 from jaxcells._jax.slopes import times
 from jaxcells._jax.values import is_inexact
@@ -51,16 +50,12 @@ def settle(flow: Flow, problem: Problem) -> tuple[Array, Outcome]:
 def _settle_jvp(
     flow: Flow, primals: tuple[Problem], tangents: tuple[Problem]
 ) -> tuple[tuple[Array, Outcome], tuple[Array, Outcome]]:
-    def given(tangents: Problem | tuple[Array, ...]) -> Leaves:
-        pairs = enumerate(jax.tree.leaves(tangents))
-        return {i: tangent for i, tangent in pairs if not isinstance(tangent, SymbolicZero)}
-
     (leaves, structure), frozen = jax.tree.flatten(primals[0]), lax.stop_gradient(primals[0])
     found, forcing = search(flow, frozen)
     frozen = frozen.having_seen(found.largest)
     unstable, extinct = stability.instability(flow, frozen, found)
     hopeless = unstable & ~extinct.any()
-    constants = {i: frozen.constants[i] for i in given(tangents[0].constants)}
+    constants = {i: frozen.constants[i] for i in nonzero_leaves(tangents[0].constants)}
     flags = stability.without_derivative(flow, frozen, found, extinct, constants)
 
     def again(inputs: Leaves) -> tuple[Array, Outcome]:
@@ -75,7 +70,7 @@ def _settle_jvp(
             )
         return y, Outcome.of(found, status)
 
-    perturbed = given(tangents[0])
+    perturbed = nonzero_leaves(tangents[0])
     return jax.jvp(again, ({i: leaves[i] for i in perturbed},), (perturbed,))
 
 

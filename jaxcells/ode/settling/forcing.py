@@ -45,7 +45,9 @@ def forcing_of(flow: Flow, problem: Problem, first: Array) -> Forcing:
     if not flow.is_driven:
         return Forcing(stops[:0], _latest(stops))
     given, rhs = stops if problem.stops else None, flow.equation.rhs
-    joined, knots = with_knots(given, rhs, problem.constants, flow.dtype, finds_flips=True)
+    joined, knots = with_knots(
+        "steady_state", given, rhs, problem.constants, flow.dtype, finds_flips=True
+    )
     stops = jnp.asarray(joined) if knots else stops
     count = PER_DOUBLING * math.ceil(math.log2(flow.last_time))
     # The half keeps the samples off the ends of the spans.
@@ -57,7 +59,8 @@ def forcing_of(flow: Flow, problem: Problem, first: Array) -> Forcing:
 
 def next_flips(flow: Flow, problem: Problem, now: Array) -> Array:
     """The coming flips of the switches of t alone, as far as there is room; inf pads."""
-    if not (room := room_for_flips(flow.equation.rhs, flow.max_steps, problem.stops is not None)):
+    has_stops = problem.stops is not None
+    if not (room := room_for_flips("steady_state", flow.equation.rhs, flow.max_steps, has_stops)):
         return problem.y0[:0]
     for_ever = problem._replace(
         origin=now, saves=jnp.full_like(problem.saves, flow.last_time), stops=None

@@ -24,7 +24,7 @@ class Outlook(NamedTuple):
 
     size: Array  # of the next step
     moves: Array
-    drowned: Array  # the entries in which rounding errors now exceed any motion
+    unresolved: Array  # the entries in which rounding errors now exceed any motion
     slowest: Array  # the longest step in which a perturbation was still decaying
     longest_exact: Array  # the longest step that rounding leaves alone
 
@@ -108,22 +108,22 @@ def look_ahead(
     def look(last: Outlook) -> Outlook:
         solver = system.solver(t, y, last.size)
         step, noise = solver(system.rhs(t + last.size, y), zeros), _rounding(solver, perturbed)
-        drowned = last.drowned | ~(noise < scale / 4)
-        moves = ~drowned & (jnp.abs(step) > allowed + _rounding(solver, terms))
+        unresolved = last.unresolved | ~(noise < scale / 4)
+        moves = ~unresolved & (jnp.abs(step) > allowed + _rounding(solver, terms))
         # Of a mode of rate λ, this leaves hλ / (1 + hλ)⁵, which is visible up to hλ = 8.
         decay = lax.fori_loop(0, 4, lambda _, v: solver(zeros, v), solver(perturbed[-1], zeros))
-        decays = ~drowned & (jnp.abs(decay) > 1e-4 * scale + noise)
-        exact = (~drowned & (noise < FINE * scale)).all()
+        decays = ~unresolved & (jnp.abs(decay) > 1e-4 * scale + noise)
+        exact = (~unresolved & (noise < FINE * scale)).all()
         return Outlook(
             4 * last.size,
             moves.any(),
-            drowned,
+            unresolved,
             jnp.where(decays.any(), last.size, last.slowest),
             jnp.where(exact, last.size, last.longest_exact),
         )
 
     return lax.while_loop(
-        lambda last: ~last.moves & ~last.drowned.all() & (last.size < 4 * flow.last_time),
+        lambda last: ~last.moves & ~last.unresolved.all() & (last.size < 4 * flow.last_time),
         look,
         first,
     )

@@ -19,10 +19,10 @@ from jaxcells.ode.settling import rest
 from jaxcells.ode.settling.flow import Flow, users_stops
 from jaxcells.ode.settling.forcing import PER_DOUBLING, Forcing, forcing_of
 from jaxcells.ode.settling.rest import FINE, Outlook
-from jaxcells.ode.status import Status
+from jaxcells.ode.status import Reason, Status
 from jaxcells.ode.system import System
 
-_RUNNING = -1
+_RUNNING = Reason.RUNNING.value  # in place of a `Status`
 # A span with fewer steps than this has followed no long oscillation.
 _FEW_STEPS = 64
 
