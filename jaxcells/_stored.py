@@ -37,6 +37,7 @@ from jaxcells.layers.stateless import Function
 from jaxcells.linalg.ravel import Layout
 from jaxcells.ode.events.declared import Event, EventRecord, Jumps
 from jaxcells.ode.solution import DenseOutput, Solution, Stats
+from jaxcells.ode.status import Cause
 from jaxcells.ode.steady import SteadyState
 
 # What pickles hold besides the exported classes.
@@ -44,7 +45,7 @@ _UNEXPORTED: tuple[type, ...] = (
     *(CDEState, CoRNNState, DeltaNetState, GRUDState, LEMState, MambaState, MLSTMState, SLSTMState),
     *(DenseOutput, EventRecord, FieldFunction, FixedPoints, Layout, Stats, SteadyState),
     *(LayerFunction, SizeDict, pickling._Named, static._FrozenDict, static._FrozenSparse),
-    *(AsCell, Function),
+    *(AsCell, Cause, Function),
 )
 
 
