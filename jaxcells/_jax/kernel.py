@@ -34,6 +34,7 @@ _PLAIN = frozenset(
 _LIBRARY_TERMS = 4096
 _LIBRARY_SIDE = 8
 _LARGEST_MATRIX = 2**15  # Past this, launching is no longer what takes the time.
+_OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false"  # Quicker to compile; the same limits.
 
 
 def lower(context: Any, function: Callable[..., Any], jaxpr: Any, *args: Any) -> Any:
@@ -80,7 +81,8 @@ def fits(jaxpr: Any) -> bool:
 
 def can_mark() -> bool:
     """Whether this is the XLA whose limits are known."""
-    return jax.lib.__version__ == "0.10.2" and "xla_cpu" not in os.environ.get("XLA_FLAGS", "")
+    flags = set(os.environ.get("XLA_FLAGS", "").split()) - {_OLDER_EMITTERS}
+    return jax.lib.__version__ == "0.10.2" and not any("xla_cpu" in flag for flag in flags)
 
 
 def _is_plain(jaxpr: Any) -> bool:

@@ -63,3 +63,16 @@ def test_both_passes_of_a_gradient_with_events_become_one_kernel():
     lowered = jax.jit(jax.grad(end)).lower(2.0)
     assert lowered.as_text().count("xla_cpu_small_call") == 2
     assert_allclose(lowered.compile()(2.0), np.exp(-1), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "known"),
+    [
+        ("", True),
+        ("--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false", True),
+        ("--xla_cpu_use_fusion_emitters=false --xla_cpu_use_onednn=true", False),
+    ],
+)
+def test_no_mark_under_flags_whose_limits_are_unknown(flags, known, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    assert can_mark() == (known and jax.lib.__version__ == "0.10.2")
