@@ -40,7 +40,8 @@ def with_knots(
                 f"{owner}: got a Path whose knots cannot be worked out, so that steps could pass "
                 "over them: it is read inside a long loop, or at a function of t that is not "
                 "affine or that depends on y. Pass the times at which they are met in stops (for "
-                "path(t), path.times), or stops=[] to take that risk."
+                "path(t), path.times), or stops=[] to take that risk. solve_dde has no stops: "
+                "there, read the Path at an affine function of t, outside the loop."
             )
     if not found:
         return stops, 0

@@ -197,7 +197,10 @@ def explanation(cause: Cause, t: Array, accepted: Array, rejected: Array) -> str
             "more steps will not pass it. Check f, or end before this time."
         )
     elif reason is Reason.MAX_STEPS and not cause.implicit:
-        advice += " If the problem is stiff, use method=Rodas5P(); if large, with jac_sparsity."
+        advice += (
+            " If the problem is stiff, use method=Rodas5P(), or leave method out; if it is large "
+            "too, give jac_sparsity."
+        )
     elif reason is Reason.STEP_TOO_SMALL and t.dtype == jnp.float32:
         advice += " float32 may also be too coarse: enable x64 and pass a float64 y0."
     status = Status(int(status_of(cause.reason)))

@@ -38,8 +38,8 @@ def room_for_flips(owner: str, rhs: Program, max_steps: int, has_stops: bool) ->
     if switches.in_a_while_loop and not has_stops:
         raise ValueError(
             f"{owner}: got a comparison or a rounding of t inside a while_loop in f, where steps "
-            "could pass over it; expected a loop of known length. Pass the times at which f jumps "
-            "in stops, or stops=[] if it does not."
+            "could pass over it; expected a loop of known length. Or, except in solve_dde, pass "
+            "the times at which f jumps in stops, or stops=[] if it does not."
         )
     return switches.most_flips or min(max_steps, _MOST_ROOM) + switches.samples
 
