@@ -37,6 +37,7 @@ def test_derivatives_are_nan_unless_the_failure_is_masked_out(derivative):
     assert_allclose(jax.jit(derivative(losses))(2.0), [np.nan, 12 * X[OK].sum()])
 
 
+@pytest.mark.slow
 def test_only_the_failed_sample_is_spoilt():
     expected = np.where(OK[:, None], 8 * SIGNS, np.nan)
     signs = np.broadcast_to(SIGNS, X.shape)

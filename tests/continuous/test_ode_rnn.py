@@ -25,9 +25,10 @@ XS = np.where(MASK[..., None], np.random.default_rng(0).normal(size=(3, 4, 2)), 
     [
         (False, jc.Rodas5P(), False),
         (True, jc.Tsit5(), False),
-        pytest.param(False, jc.Tsit5(), True, marks=pytest.mark.slow),
+        (False, jc.Tsit5(), True),
     ],
 )
+@pytest.mark.slow
 def test_an_lstm_that_flows_matches_torchdiffeq(reverse, method, update_first, x64):
     torch, torchdiffeq = pytest.importorskip("torch"), pytest.importorskip("torchdiffeq")
     options = {"update_first": update_first, "method": method, "rtol": 1e-9, "atol": 1e-11}

@@ -46,6 +46,7 @@ traced_gaps = jax.jit(gaps, static_argnames="reverse")
         (np.asarray(255 + STEPS, jnp.bfloat16), {}),
     ],
 )
+@pytest.mark.slow(newest=True)
 def test_coarse_stamps_raise_if_concrete_and_are_nan_if_traced(times, context):
     with pytest.raises(ValueError, match=rf"got {times.dtype} times.* too coarse"):
         gaps(times, **context)

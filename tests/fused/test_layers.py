@@ -90,6 +90,7 @@ def test_both_directions():
     compare(layer, (params, None, XS), {"lengths": LENGTHS, "resets": XS[..., 0] > 0.5})
 
 
+@pytest.mark.slow
 def test_a_gradient_is_two_native_calls_and_no_loop():
     text = jax.jit(jax.grad(loss, 1), static_argnums=0).lower(FUSED, PARAMS, XS).as_text()
     assert native_calls(text) == 2 and "while" not in text

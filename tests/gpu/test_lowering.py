@@ -63,6 +63,7 @@ def test_cells(cell):
 
 
 @pytest.mark.parametrize("name", SEQUENCES)
+@pytest.mark.slow(newest=True)
 def test_sequence_layers(name):
     assert not cpu_only(exported(of_layer(*SEQUENCES[name]).with_derivatives()))
 
@@ -107,6 +108,7 @@ def test_a_batch_of_small_solves_is_factored_by_each_vendors_library():
 
 
 @pytest.mark.parametrize("method", METHODS, ids=repr)
+@pytest.mark.slow(newest=True)
 def test_the_continuous_adjoint(method):
     program = of_solve(method, adjoint=jc.InterpolatingAdjoint())
     check_solve(Program(jax.grad(program.loss), program.inputs))

@@ -36,6 +36,7 @@ def exactly(rate, waves):
     return jnp.cos(np.outer(TS, speeds)) @ waves + decayed
 
 
+@pytest.mark.slow(newest=True)
 def test_each_member_of_a_batch_takes_its_own_phases():
     solve = jax.jit(jax.vmap(lambda rate: followed(rate, jnp.ones(1))))
     sol = solve(RATES)
@@ -71,6 +72,7 @@ def test_derivatives_cross_the_handovers(transform, waves):
     jax.tree.map(functools.partial(assert_allclose, rtol=1e-4, atol=1e-5), got, expected)
 
 
+@pytest.mark.slow(newest=True)
 def test_what_rodas5p_alone_can_solve_is_solved():
     """A ripple far below the tolerance holds explicit steps back, and uses up max_steps."""
 

@@ -18,6 +18,7 @@ def rotating(rate, ts=(0.0, 3.0), **options):
 
 @pytest.mark.parametrize("options", [{}, {"method": jc.Tsit5()}, {"fixed_steps": 100}], ids=str)
 @pytest.mark.parametrize("end", [3.0, -3.0])
+@pytest.mark.slow(newest=True)
 def test_values_within_the_span_and_nan_outside(end, options):
     sol, ts = rotating(2.0, (0.0, end), **options), np.linspace(0, end, 12).reshape(3, 4)
     assert isinstance(sol, jc.Solution) and sol.events == () and sol.t_end == end

@@ -102,6 +102,7 @@ def test_a_tolerance_beyond_float32_warns_and_solves():
 
 
 @pytest.mark.parametrize("options", [{}, {"method": jc.Tsit5(), "fixed_steps": 4}], ids=str)
+@pytest.mark.slow(newest=True)
 def test_times_too_large_for_the_dtype_to_resolve(options):
     def run(origin, period, span):
         ts = origin + np.array([0, 0.5, 1]) * span

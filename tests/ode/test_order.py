@@ -39,6 +39,7 @@ def slope(sizes, errors):
     ],
     ids=repr,
 )
+@pytest.mark.slow(newest=True)
 def test_order_of_convergence(method, order):
     @jax.jit
     def error(ts):

@@ -220,6 +220,7 @@ class TestAuto:
         )
         return patterns
 
+    @pytest.mark.slow
     def test_a_stencil(self, found):
         assert_allclose(solved(50.0, jac_sparsity="auto").ys[-1], exact(50.0), atol=1e-6)
         assert found == [Pattern.of("", "", BAND, BAND.shape)]

@@ -44,6 +44,7 @@ def test_a_function_that_is_not_holomorphic(options):
         assert_allclose(got, expected, rtol=1e-6)
 
 
+@pytest.mark.slow(newest=True)
 def test_real_and_complex_leaves_together():
     def f(t, y, _):
         return {"z": -1e4 * (y["z"] - y["z"].conj()) / 2 - y["z"], "sum": y["z"].real}

@@ -31,6 +31,7 @@ def exact(edges, ts=TS):
     ids=["Rodas5P", "Tsit5", "fixed"],
 )
 @pytest.mark.parametrize("ts", [TS, TS[::-1]], ids=["forwards", "backwards"])
+@pytest.mark.slow(newest=True)
 def test_values(options, ts):
     """Stops may come in any order, repeat, fall on a save and lie outside the span."""
     stops = [EDGES[1], 5, EDGES[0], -1, EDGES[0], 0.3, 0, 2]

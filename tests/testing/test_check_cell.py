@@ -205,6 +205,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("kind", BROKEN, ids=lambda kind: kind.__name__)
+@pytest.mark.slow(newest=True)
 def test_broken_cells_are_caught(kind):
     with pytest.raises(AssertionError, match=f"^{kind.__name__}.* failed the check {BROKEN[kind]}"):
         check_cell(kind())
