@@ -75,7 +75,7 @@ from jaxcells.ode.solve import solve
 from jaxcells.ode.status import SolveError, Status
 from jaxcells.ode.steady import steady_state
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CTRNN",

@@ -1,11 +1,19 @@
 """Add what is new to the names, the checkpoints and the pickles. Nothing recorded is changed."""
 
+import argparse
+
 import numpy as np
 
+import jaxcells as jc
 from tests.compatibility import interface, pickled, saved
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--release", action="store_true", help="pickle every line for this version")
+    folder = pickled.FOLDER / jc.__version__ if parser.parse_args().release else pickled.FOLDER
+    folder.mkdir(exist_ok=True)
+
     recorded, shown = interface.recorded(), interface.shown()
     with interface.RECORD.open("a") as file:
         for module in interface.MODULES:
@@ -18,8 +26,8 @@ def main():
         if not saved.path_of(source).exists():
             np.savez_compressed(saved.path_of(source), **saved.checkpoint(source))
     for source in pickled.SOURCES:
-        if not pickled.path_of(source).exists():
-            pickled.path_of(source).write_bytes(pickled.pickle_of(source))
+        if not (path := folder / pickled.path_of(source).name).exists():
+            path.write_bytes(pickled.pickle_of(source))
 
 
 if __name__ == "__main__":

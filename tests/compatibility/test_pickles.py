@@ -56,8 +56,8 @@ def test_a_pickle_loads_and_reproduces(source, path):
         assert repr(loaded) == repr(fresh) and vars(loaded) == vars(fresh)
     elif isinstance(fresh, jc.Event | jc.Jumps):
         assert repr(loaded) == repr(fresh)
-    elif isinstance(fresh, jc.Solution):  # A new one has more: what it cost, and why it ended.
-        later = "stats/evaluations", "stats/by_method"
+    elif isinstance(fresh, jc.Solution):  # Up to 0.2.0 it did not hold what it cost.
+        later = ("stats/evaluations", "stats/by_method") if loaded.stats.evaluations is None else ()
         assert_same(read(loaded), {k: v for k, v in read(fresh).items() if not k.startswith(later)})
     elif isinstance(fresh, Exception):
         assert loaded.args == fresh.args
