@@ -48,13 +48,15 @@ class Recipe(NamedTuple):
     smoothing: float = 0.0  # of the labels
     stretch: float = 0.0  # the deviation of the log of a random factor on a series' channel
     deviation: float = 1.0  # of each normalised channel
+    kind: str = "linear"  # of a CDE's path
+    layers: int = 1  # the hidden ones of a CDE's field
 
 
 RECIPES = {
     "CDE": Recipe(
         (99.2, 99.3, 99.4),
         tuned_at=70,
-        epochs=20,
+        epochs=60,
         decay=0.2,
         smoothing=0.1,
         stretch=0.1,
@@ -127,15 +129,13 @@ def long_memory(sign):
 
 
 @functools.cache  # so that the seeds share one compilation
-def build(name):
+def build(name, kind, layers):
     """A classifier with the paper's number of units, which reads the last kept point's state."""
     if name == "CDE":
         units = 32
-        field = jc.Chain(
-            jc.Dense(units, units, activation=jax.nn.relu),
-            jc.Dense(units, units * CHANNELS, activation=jnp.tanh),
-        )
-        cell = jc.CDECell(CHANNELS, units, field, kind="linear", method=jc.Tsit5(), fixed_steps=1)
+        hidden = [jc.Dense(units, units, activation=jax.nn.relu)] * layers
+        field = jc.Chain(*hidden, jc.Dense(units, units * CHANNELS, activation=jnp.tanh))
+        cell = jc.CDECell(CHANNELS, units, field, kind=kind, method=jc.Tsit5(), fixed_steps=1)
     elif name == "ODE-RNN":
         units = 32
         hidden = [jc.Dense(units, units, activation=jnp.tanh)] * 3
@@ -201,9 +201,10 @@ def fit(model, seed, rng, train, validation, recipe, verbose):
 
 def measure(name, dropped, seed, series, labels, args):
     """Train one model, print its line, and return the accuracy of the last part scored."""
-    start, model, rng = time.process_time(), build(name), np.random.default_rng(0)
-    given = {option: value for option in ("epochs", "rate") if (value := getattr(args, option))}
+    start, rng = time.process_time(), np.random.default_rng(0)
+    given = {option: value for option in Recipe._fields if (value := vars(args).get(option))}
     recipe = RECIPES[name]._replace(**given)
+    model = build(name, recipe.kind, recipe.layers)
     data = thin(np.random.default_rng(0), series, labels, dropped / 100, args.time_step)
     # The split is drawn after the points dropped in tuning. So it is the same for all seeds and
     # shares, or tuning on one would see the test series of another.
@@ -229,11 +230,13 @@ def main(argv=None):
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="of the weights")
     parser.add_argument("--epochs", type=int, help="in place of each model's own")
     parser.add_argument("--rate", type=float, help="the first learning rate")
+    parser.add_argument("--kind", choices=("linear", "cubic"), help="of the CDE's path")
+    parser.add_argument("--layers", type=int, help="the hidden ones of the CDE's field")
     parser.add_argument("--time-step", type=float, default=0.01, help="between undropped points")
     parser.add_argument("--no-test", action="store_true", help="for tuning: skip the test part")
     parser.add_argument("--verbose", action="store_true", help="print every epoch")
     args = parser.parse_args(argv)
-    for option in ("epochs", "rate", "time_step"):
+    for option in ("epochs", "rate", "layers", "time_step"):
         if (value := getattr(args, option)) is not None and not value > 0:
             parser.error(f"expected a positive --{option.replace('_', '-')}, got {value}")
 
