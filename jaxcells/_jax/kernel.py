@@ -3,7 +3,7 @@
 XLA's CPU runtime launches each operation of a loop on its own, which for a small system costs
 about three times the arithmetic. Newer JAX finds such loops by itself. jax 0.10.2, the last for
 Python 3.11, must be told, and then fails on whatever it would have handed to a library. So only
-loops made of the plain operations below are marked, on that one release, with its default flags.
+loops made of the plain operations below are marked, on that one release, with known flags.
 """
 
 import math
@@ -34,7 +34,8 @@ _PLAIN = frozenset(
 _LIBRARY_TERMS = 4096
 _LIBRARY_SIDE = 8
 _LARGEST_MATRIX = 2**15  # Past this, launching is no longer what takes the time.
-_OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false"  # Quicker to compile; the same limits.
+# These shorten compiling, and leave the limits as they are.
+_KNOWN_FLAGS = {"--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"}
 
 
 def lower(context: Any, function: Callable[..., Any], jaxpr: Any, *args: Any) -> Any:
@@ -81,7 +82,7 @@ def fits(jaxpr: Any) -> bool:
 
 def can_mark() -> bool:
     """Whether this is the XLA whose limits are known."""
-    flags = set(os.environ.get("XLA_FLAGS", "").split()) - {_OLDER_EMITTERS}
+    flags = set(os.environ.get("XLA_FLAGS", "").split()) - _KNOWN_FLAGS
     return jax.lib.__version__ == "0.10.2" and not any("xla_cpu" in flag for flag in flags)
 
 

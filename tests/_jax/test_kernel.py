@@ -69,6 +69,7 @@ def test_both_passes_of_a_gradient_with_events_become_one_kernel():
     ("flags", "known"),
     [
         ("", True),
+        ("--xla_cpu_parallel_codegen_split_count=1", True),
         ("--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false", True),
         ("--xla_cpu_use_fusion_emitters=false --xla_cpu_use_onednn=true", False),
     ],
