@@ -1,4 +1,4 @@
-"""Other derivatives for the primitives whose slope is infinite where their value is finite.
+"""Other derivatives for the primitives whose own may be NaN where their value is finite.
 
 JAX multiplies the slope of sqrt at 0 by a tangent of 0, and gets NaN. A solver meets that product
 all the time: its Jacobian has a tangent of 0 for all states but one, and so has a state that does
@@ -98,6 +98,32 @@ def _by_selection(interpreter: Interpreter, eqn: Any, a: Array, b: Array) -> Any
     ]
 
 
+@jax.custom_jvp
+def _largest(x: Array) -> Array:
+    return x.max(-1)
+
+
+@_largest.defjvp
+def _largest_jvp(args: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (dx,), value = args, tangents, _largest(*args)
+    first = jnp.argmax(x, -1, keepdims=True)
+    leads = lax.broadcasted_iota(first.dtype, x.shape, x.ndim - 1) == first
+    leads |= x == value[..., None]
+    return value, jnp.where(leads, dx, 0).sum(-1) / leads.sum(-1, dtype=x.dtype)
+
+
+def _by_index(interpreter: Interpreter, eqn: Any, x: Array) -> Any:
+    """The largest or least entry. JAX's rule shares the tangent among the entries that equal it.
+
+    XLA may compute an entry twice and round it differently. Then none is equal, and that gives 0/0.
+    """
+    if not (jnp.issubdtype(x.dtype, jnp.floating) and x.size):
+        return interpreter.default(eqn, x)
+    axes = eqn.params["axes"]
+    x = jnp.moveaxis(x, axes, range(-len(axes), 0)).reshape(*eqn.outvars[0].aval.shape, -1)
+    return [_largest(x) if eqn.primitive.name == "reduce_max" else -_largest(-x)]
+
+
 def _without_its_rule(interpreter: Interpreter, eqn: Any, *args: Array) -> Any:
     body = bodies(eqn)[0]
     return interpreter.call(body, *(lax.stop_gradient(args) if primitives(body) & OPAQUE else args))
@@ -115,5 +141,7 @@ EXACT: dict[str, Rule] = {
 }
 # An infinite slope counts as 0. For a Jacobian that only serves to stabilise a step.
 FINITE: dict[str, Rule] = dict.fromkeys(SINGULAR, functools.partial(_singular, _finite_times))
+# The largest or least entry has a derivative, however it is rounded.
+EXTREMES: dict[str, Rule] = dict.fromkeys(("reduce_max", "reduce_min"), _by_index)
 # A `custom_vjp` function has the derivative of its body, so that forward mode can pass through.
 FORWARD: dict[str, Rule] = {"custom_vjp_call": _without_its_rule}

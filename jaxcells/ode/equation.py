@@ -91,7 +91,7 @@ class Equation:
         return program(constants, i, t, y, rules=self._rules(program, slopes.EXACT) | SELECTIONS)
 
     def _rules(self, program: Program, singular: Mapping[str, Rule]) -> dict[str, Rule]:
-        rules = dict(singular) if program.primitives & slopes.SINGULAR else {}
+        rules = slopes.EXTREMES | dict(singular if program.primitives & slopes.SINGULAR else {})
         return rules | slopes.FORWARD if self.forward_mode else rules
 
     @property

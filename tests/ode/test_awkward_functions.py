@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcells as jc
+from jaxcells.testing.trial import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -165,3 +166,23 @@ def test_an_extinct_species_stays_so(order, copies):
             young, adults, prey = jc.solve(f, y0, [0, 400], k, method=method).ys[-1][::order]
             assert not young.any() and not adults.any()
             assert_allclose(prey, 1, rtol=1e-3)
+
+
+@pytest.mark.slow(newest=True)
+@pytest.mark.parametrize(
+    "ramp",
+    [
+        lambda x: jnp.stack([x, 0 * x]).max(),
+        lambda x: -jnp.stack([jnp.stack([-x, 0 * x])] * 2).min(),
+    ],
+    ids=["max", "min of ties"],
+)
+def test_the_derivative_of_an_extreme_survives_rounding(ramp):
+    """The code generator of `quick_jit` computes x twice, and rounds it in two ways."""
+
+    def end(k):
+        options = {"method": jc.Tsit5(), "rtol": 1e-7, "atol": 1e-9}
+        return jc.solve(lambda t, y, k: k + ramp(y - 1), 0.1, [0, 2], k, **options).ys[-1]
+
+    for derivative in jax.jacfwd, jax.grad:  # y reaches 1 at t = 0.9 / k.
+        assert_allclose(quick_jit(derivative(end))(1.5), 1.6 * np.exp(1.4) - 1, rtol=1e-4)
